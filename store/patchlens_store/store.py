@@ -40,8 +40,14 @@ class Store:
         """Run a query. It can neither change the store nor touch other files."""
         if not query.strip("; \n\t"):
             raise StoreError("The query is empty.")
+        import polars as pl
+
         with connect(self.path) as db:
-            return db.execute(query, parameters).pl()
+            result: Any = db.sql(query, params=list(parameters) or None)
+            frame: pl.DataFrame = pl.DataFrame() if result is None else result.pl()
+        # Sums of integers and literals such as 1.5 arrive as decimals, which few libraries take.
+        decimals = {name: kind for name, kind in frame.schema.items() if isinstance(kind, pl.Decimal)}
+        return frame.cast({name: pl.Float64 if kind.scale else pl.Int64 for name, kind in decimals.items()})
 
     def records(self, query: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:
         with connect(self.path) as db:
@@ -78,7 +84,7 @@ class Store:
             for (table,) in earlier.fetchall():
                 if db.execute(f"FROM {quote(table)} WHERE run_id = ? LIMIT 1", [run_id]).fetchall():
                     name = table
-            return db.execute(f"FROM {quote(name)} WHERE run_id = ?", [run_id]).pl()
+        return self.sql(f"FROM {quote(name)} WHERE run_id = ?", [run_id])
 
     @contextmanager
     def claim(self, key: str) -> Iterator[None]:

@@ -52,7 +52,7 @@ def export(store: Store, folder: Path, run_ids: Sequence[str], form: Literal["pa
             query = f"FROM {quote(name)} WHERE run_id IN (SELECT unnest(?::VARCHAR[]))"
             if (form, name) == ("csv", "tensors") or not db.execute(f"{query} LIMIT 1", [run_ids]).fetchall():
                 continue
-            batches = db.execute(query, [run_ids]).to_arrow_reader(_BATCH_ROWS)
+            batches = db.sql(query, params=[run_ids]).to_arrow_reader(_BATCH_ROWS)
             written.append(folder / f"{Path(name).name}.{form}")
             if form == "parquet":
                 with pq.ParquetWriter(written[-1], batches.schema) as writer:
@@ -88,7 +88,8 @@ def merge(store: Store, other: Store) -> list[str]:
                 if target in known and not source.execute(f"FROM {quote(name)} {chosen} LIMIT 1", [new]).fetchall():
                     continue
                 declare_table(db, replace(read_table(source, name), name=target), method)
-            db.register("incoming", source.execute(f"FROM {quote(name)} {chosen}", [new]).to_arrow_reader(_BATCH_ROWS))
+            rows = source.sql(f"FROM {quote(name)} {chosen}", params=[new])
+            db.register("incoming", rows.to_arrow_reader(_BATCH_ROWS))
             db.execute(f"INSERT INTO {quote(target)} BY NAME FROM incoming")
         for name, (_, method, query) in declared.items():
             if query and name not in known:

@@ -1,0 +1,62 @@
+"""Temporary changes to a model that may be the user's own."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchlens import linear
+
+
+def _linear(module: Any, x: Tensor) -> Tensor:
+    return linear(x, module.weight, module.bias)
+
+
+def _transposed_linear(module: Any, x: Tensor) -> Tensor:
+    return linear(x, module.weight.T, module.bias)
+
+
+def _tanh_gelu(_: Any, x: Tensor) -> Tensor:
+    if torch.is_grad_enabled() or not x.is_cpu or x.dtype != torch.float32:
+        return nn.functional.gelu(x, approximate="tanh")
+    # The same function as x * sigmoid(2u), which on a CPU is faster than any form with tanh.
+    return (x * x).mul_(0.044715 * 1.5957691216057308).add_(1.5957691216057308).mul_(x).sigmoid_().mul_(x)
+
+
+_FASTER = {
+    "torch.nn.modules.linear.Linear": _linear,
+    "transformers.pytorch_utils.Conv1D": _transposed_linear,
+    "transformers.activations.NewGELUActivation": _tanh_gelu,
+}
+
+
+@contextmanager
+def overriding(changes: list[tuple[object, str, object]]) -> Iterator[None]:
+    """Set attributes of objects for the length of a block."""
+    missing = object()
+    before = [vars(thing).get(name, missing) for thing, name, _ in changes]
+    for thing, name, value in changes:
+        vars(thing)[name] = value
+    try:
+        yield
+    finally:
+        for (thing, name, _), value in reversed(list(zip(changes, before, strict=True))):
+            if value is missing:
+                vars(thing).pop(name, None)
+            else:
+                vars(thing)[name] = value
+
+
+def for_analysis(model: nn.Module) -> list[tuple[object, str, object]]:
+    """The overrides that turn dropout off, and that give plain modules the fastest kernels for the same arithmetic."""
+    changes: list[tuple[object, str, object]] = []
+    for module in model.modules():
+        if module.training:
+            changes.append((module, "training", False))
+        faster: Callable[..., Tensor] | None = _FASTER.get(f"{type(module).__module__}.{type(module).__name__}")
+        if faster and "forward" not in vars(module):
+            changes.append((module, "forward", partial(faster, module)))
+    return changes

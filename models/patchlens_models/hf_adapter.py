@@ -1,0 +1,214 @@
+"""Hugging Face causal language models, run on their own modules."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from patchlens import Adapter, Attend, Family, PatchlensError, Site, Tap, standard_sites, verify
+from patchlens_models import hf_attention
+from patchlens_models.borrowed import for_analysis, overriding
+from patchlens_models.derived import AttentionOutput
+
+Change = Callable[[Tensor], Tensor]
+
+
+class _Reached(BaseException):
+    """Ends a pass at the first layer."""
+
+
+def adapt(model: Any, families: Mapping[str, Family]) -> Adapter:
+    """A known family is trusted. Any other model gets the known layout under which most checks pass, or is refused."""
+    config = model.config.get_text_config()
+    if config.model_type in families and not getattr(config, "use_bidirectional_attention", False):
+        return HuggingFaceAdapter(model, families[config.model_type])
+    found, reasons = [], []
+    for family in [*(families.values() if getattr(model, "_supports_attention_backend", False) else ()), None]:
+        try:
+            adapter = HuggingFaceAdapter(model, family)
+            offered = len(adapter.sites)
+            found.append(verify(adapter))
+            if len(adapter.sites) == offered and adapter.replay_limit:
+                break
+        except (AttributeError, StopIteration, PatchlensError) as error:
+            reasons.append(str(error) or "Its layers or final norm were not found.")
+    if not found:
+        raise PatchlensError(f"The model type {config.model_type!r} is not supported. {reasons[-1]} A plugin can add it.")
+    return max(found, key=lambda adapter: (len(adapter.sites), adapter.replay_limit))
+
+
+class HuggingFaceAdapter(Adapter):
+    """Without a family, it offers the residual stream alone, and leaves the model's attention as it is."""
+
+    def __init__(self, model: Any, family: Family | None) -> None:
+        self.module, self.family = model, family
+        config = self.config = model.config.get_text_config()
+        base = self.base = getattr(model.base_model, "language_model", model.base_model)
+        self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.n_layers, self.vocabulary = config.num_hidden_layers, self.embedding.num_embeddings
+        self.context = getattr(config, "max_position_embeddings", None) or 2**20
+        self.logit_cap = getattr(config, "final_logit_softcapping", None)
+        self._rotary: tuple[int, list[Any]] = 0, []
+        if family is None:
+            self.layers = next(m for m in base.modules() if isinstance(m, nn.ModuleList) and len(m) == self.n_layers)
+            inner = set(self.layers.modules())
+            self.final_norm = next(m for m in reversed(list(base.modules())) if "Norm" in type(m).__name__ and m not in inner)
+            self.sites = {name: Site((config.hidden_size,)) for name in ("embed", "resid_pre", "resid_post")}
+            self.logit_scale = getattr(config, "logit_scale", None) or 1.0
+            return
+        self.layers, self.final_norm = base.get_submodule(family.layers), base.get_submodule(family.final_norm)
+        paths = (family.attention, *family.qkv, family.out, family.mlp, family.mlp_down, family.attention_norm, family.mlp_norm)
+        self.parts = [{path: layer.get_submodule(path) for path in paths if path} for layer in self.layers]
+        heads = config.num_attention_heads
+        self.sites = standard_sites(
+            config.hidden_size,
+            heads,
+            getattr(config, "num_key_value_heads", None) or heads,
+            _matrix(self.parts[0][family.out]).shape[0] // heads,
+            _matrix(self.parts[0][family.mlp_down]).shape[0],
+        )
+        self._shapes = {name: site.shape for name, site in self.sites.items()}  # A check may withdraw a site.
+        if family.parallel and getattr(config, family.parallel):
+            del self.sites["resid_mid"]
+        self.branch_scale = getattr(config, family.branch_scale) if family.branch_scale else 1.0
+        self.logit_scale = 1 / getattr(config, family.logit_divisor) if family.logit_divisor else 1.0
+        self.replay_limit = self.context
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # Past this length, every token's rotation depends on the length.
+            self.replay_limit = rope.get("original_max_position_embeddings", 0)
+
+    def weights(self) -> Mapping[str, Tensor]:
+        return {**super().weights(), "W_E": self.embedding.weight}
+
+    def active(self) -> AbstractContextManager[object]:
+        changes = for_analysis(self.module)
+        if self.family:
+            changes.append((self.config, "_attn_implementation_internal", hf_attention.NAME))
+        return overriding(changes)
+
+    def forward(self, tokens: Tensor, tap: Tap) -> Tensor:
+        with self._pass(tap, None) as hooks:
+            _after(hooks, self.embedding, partial(tap, "embed", 0))
+            for layer in range(self.n_layers):
+                self._hook_layer(hooks, layer, tap)
+            logits: Tensor = self.module(input_ids=tokens, use_cache=False).logits
+        return logits
+
+    def embed(self, tokens: Tensor, positions: Tensor, tap: Tap) -> Tensor:
+        reached = []
+
+        def stop(x: Tensor) -> Tensor:
+            reached.append(x[:, 0])
+            raise _Reached
+
+        with self._pass(tap, None) as hooks, suppress(_Reached):
+            _after(hooks, self.embedding, partial(tap, "embed", 0))
+            _before(hooks, self.layers[0], stop)
+            self.base(input_ids=tokens[:, None], position_ids=positions[:, None], use_cache=False)
+        if (needed := int(positions.max()) + 1) > self._rotary[0]:
+            self._record_rotary(min(self.replay_limit, 2 * needed))
+        return reached[0]
+
+    def block(self, layer: int, x: Tensor, positions: Tensor, tap: Tap, attend: Attend, rows: Tensor | None) -> Tensor:
+        assert self.family
+        rotary = self._rotary[1][layer]
+        given = {"position_embeddings": tuple(table[:, positions.to(table.device)] for table in rotary)} if rotary else {}
+        with self._pass(tap, attend) as hooks:
+            if rows is not None and len(rows) < len(x) and not tap.wants("mlp_post", layer):
+                mlp = self.parts[layer][self.family.mlp]
+                _before(hooks, mlp, lambda y: y[:, rows.to(y.device)])
+                _after(hooks, mlp, lambda y: y.new_zeros(1, *x.shape).index_copy_(1, rows.to(y.device), y))
+            self._hook_layer(hooks, layer, tap)
+            out = self.layers[layer](x[None], attention_mask=None, **given)
+        return (out[0] if isinstance(out, tuple) else out)[0]  # type: ignore[no-any-return]
+
+    def _record_rotary(self, length: int) -> None:
+        """Note the rotations that the model hands each layer, by running it with layers that do nothing."""
+        tables: list[Any] = []
+
+        def note(x: Tensor, *_: object, position_embeddings: object = None, **__: object) -> Tensor:
+            tables.append(position_embeddings)
+            return x
+
+        positions = torch.arange(length, device=self.device)[:, None]
+        with overriding([(layer, "forward", note) for layer in self.layers]):
+            self.base(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
+        self._rotary = length, [pair and tuple(table.transpose(0, 1) for table in pair) for pair in tables]
+
+    @contextmanager
+    def _pass(self, tap: Tap, attend: Attend | None) -> Iterator[ExitStack]:
+        with ExitStack() as hooks:
+            hooks.callback(hf_attention.current.reset, hf_attention.current.set(hf_attention.Pass(tap, attend)))
+            yield hooks
+
+    def _hook_layer(self, hooks: ExitStack, layer: int, tap: Tap) -> None:
+        family, block = self.family, self.layers[layer]
+        output = AttentionOutput(tap, layer, lambda: self._out_weight(layer))
+        if tap.wants("resid_pre", layer) or output.wanted:
+            _before(hooks, block, output.keep_residual)
+        if tap.wants("resid_post", layer):
+            _after(hooks, block, partial(tap, "resid_post", layer))
+        if family is None:
+            return
+        parts, scale = self.parts[layer], self.branch_scale
+        for i, path in enumerate(family.qkv):
+            names = "qkv" if len(family.qkv) == 1 else "qkv"[i]
+            if any(tap.wants(name, layer) for name in names):
+                _after(hooks, parts[path], partial(self._tap_heads, tap, layer, names))
+        if tap.wants("z", layer) or output.wanted:
+            _before(hooks, parts[family.out], lambda z: output.keep_z(z.unflatten(-1, self._shapes["z"])).flatten(-2))
+        if output.wanted:
+            output.factor = scale
+            if family.attention_norm and tap.wants("result", layer):
+                _before(hooks, parts[family.attention_norm], partial(self._note_norm, output, parts[family.attention_norm]))
+            _after(hooks, parts[family.attention_norm or family.attention], _scaled(output, scale))
+        if tap.wants("mlp_post", layer):
+            _before(hooks, parts[family.mlp_down], partial(tap, "mlp_post", layer))
+        if tap.wants("mlp_out", layer):
+            _after(hooks, parts[family.mlp_norm or family.mlp], _scaled(partial(tap, "mlp_out", layer), scale))
+
+    def _out_weight(self, layer: int) -> Tensor:
+        assert self.family
+        return _matrix(self.parts[layer][self.family.out]).unflatten(0, self._shapes["z"])
+
+    def _note_norm(self, output: AttentionOutput, norm: nn.Module, x: Tensor) -> Tensor:
+        """An RMS norm multiplies each head's share by its gain, over the size of the whole."""
+        epsilon = self.config.rms_norm_eps
+        gain = norm.forward(x.new_ones(x.shape[-1])) * (1 + epsilon) ** 0.5
+        size = (x.float().square().mean(-1, keepdim=True) + epsilon).sqrt()
+        output.factor = (output.factor * gain / size).to(x.dtype)[..., None, :]
+        return x
+
+    def _tap_heads(self, tap: Tap, layer: int, names: str, x: Tensor) -> Tensor:
+        assert self.family
+        if names in ("q", "k") and self.family.qk_heads_first:
+            return tap(names, layer, x.transpose(1, 2)).transpose(1, 2)
+        by_head, size = self.family.qkv_by_head, self._shapes["z"][1]
+        heads = x.reshape(*x.shape[:2], -1, 3 * size if by_head else size)
+        pieces = heads.chunk(3, -1) if by_head else heads.split([self._shapes[name][0] for name in names], 2)
+        tapped = [tap(name, layer, piece) for name, piece in zip(names, pieces, strict=True)]
+        return torch.cat(tapped, -1 if by_head else 2).view(x.shape) if any(tap.changes(n, layer) for n in names) else x
+
+
+def _matrix(module: Any) -> Tensor:
+    """A projection's weight as [in, out]. GPT-2's Conv1D already keeps it so."""
+    weight: Tensor = module.weight
+    return weight.T if isinstance(module, nn.Linear) else weight
+
+
+def _scaled(change: Change, scale: float) -> Change:
+    return change if scale == 1 else lambda x: change(x * scale) / scale
+
+
+def _before(hooks: ExitStack, module: nn.Module, change: Change) -> None:
+    hooks.enter_context(module.register_forward_pre_hook(lambda _, args: (change(args[0]), *args[1:])))
+
+
+def _after(hooks: ExitStack, module: nn.Module, change: Change) -> None:
+    def hook(_: nn.Module, __: object, out: Any) -> Any:
+        return (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
+
+    hooks.enter_context(module.register_forward_hook(hook))

@@ -1,0 +1,84 @@
+"""Exact, fast mechanistic interpretability, with plugins and every result in DuckDB.
+
+Each name is imported when first used, so that querying results does not load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from patchlens.contracts.adapter import Adapter, Attend, Family, ModelSource, Site, standard_sites
+    from patchlens.contracts.hooks import API_VERSION, hookimpl
+    from patchlens.contracts.inputs import Component, Components, OtherTask, Records, SavedTensor
+    from patchlens.contracts.method import Context, Method, Results, Trainer
+    from patchlens.contracts.metric import Metric, Output
+    from patchlens.contracts.options import Listed, option, required
+    from patchlens.contracts.rows import Row, Saved, View
+    from patchlens.contracts.study import Finding, Report, Section, Study, Verdict
+    from patchlens.contracts.task import Example, Span, Task
+    from patchlens.engine.checks import verify
+    from patchlens.engine.edits import Activations, Edit, EditContext, Read, Sweep, example_ids
+    from patchlens.engine.gradients import Trace
+    from patchlens.engine.kernels import linear
+    from patchlens.engine.model import Model, check_cells
+    from patchlens.engine.plain import grouped
+    from patchlens.engine.plan import check_same_length
+    from patchlens.engine.prompts import Prompt
+    from patchlens.engine.tap import Tap
+    from patchlens.errors import PatchlensError
+    from patchlens.host.api import delete, export, label, load, merge, run, runs, show, sql, study, train
+    from patchlens.host.fingerprint import cache_folder, digest_files
+    from patchlens.host.lab import Lab
+    from patchlens.host.progress import progress
+    from patchlens.host.registry import Registry
+    from patchlens.host.stored import Run
+
+_MODULES = {
+    "contracts.adapter": "Adapter Attend Family ModelSource Site standard_sites",
+    "contracts.hooks": "API_VERSION hookimpl",
+    "contracts.inputs": "Component Components OtherTask Records SavedTensor",
+    "contracts.method": "Context Method Results Trainer",
+    "contracts.metric": "Metric Output",
+    "contracts.options": "Listed option required",
+    "contracts.rows": "Row Saved View",
+    "contracts.study": "Finding Report Section Study Verdict",
+    "contracts.task": "Example Span Task",
+    "engine.checks": "verify",
+    "engine.edits": "Activations Edit EditContext Read Sweep example_ids",
+    "engine.gradients": "Trace",
+    "engine.kernels": "linear",
+    "engine.model": "Model check_cells",
+    "engine.plain": "grouped",
+    "engine.plan": "check_same_length",
+    "engine.prompts": "Prompt",
+    "engine.tap": "Tap",
+    "errors": "PatchlensError",
+    "host.api": "delete export label load merge run runs show sql study train",
+    "host.fingerprint": "cache_folder digest_files",
+    "host.lab": "Lab",
+    "host.progress": "progress",
+    "host.registry": "Registry",
+    "host.stored": "Run",
+}
+# fmt: off
+__all__ = [
+    "API_VERSION", "Activations", "Adapter", "Attend", "Component", "Components", "Context", "Edit", "EditContext",
+    "Example", "Family", "Finding", "Lab", "Listed", "Method", "Metric", "Model", "ModelSource", "OtherTask",
+    "Output", "PatchlensError", "Prompt", "Read", "Records", "Registry", "Report", "Results", "Row", "Run", "Saved",
+    "SavedTensor", "Section", "Site", "Span", "Study", "Sweep", "Tap", "Task", "Trace", "Trainer", "Verdict", "View",
+    "cache_folder", "check_cells", "check_same_length", "delete", "digest_files", "example_ids", "export", "grouped",
+    "hookimpl", "label", "linear", "load", "merge", "option", "progress", "required", "run", "runs", "show", "sql",
+    "standard_sites", "study", "train", "verify",
+]
+# fmt: on
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names.split():
+                return globals().setdefault(name, getattr(import_module(f"patchlens.{module}"), name))
+        raise AttributeError(f"module 'patchlens' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,19 @@
+"""The command line. Its modules import torch and the plugins only inside the commands that need them."""
+
+import os
+import sys
+
+from patchlens.cli import compute, plugins, results
+from patchlens.cli.common import app
+from patchlens.errors import PatchlensError
+from patchlens_store import StoreError
+
+__all__ = ["app", "compute", "main", "plugins", "results"]
+
+
+def main() -> None:
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages spare torch a page fault per 4 KiB it allocates.
+    try:
+        app(prog_name="patchlens")
+    except (PatchlensError, StoreError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,95 @@
+"""Methods and trainers."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import PrivateAttr
+
+from patchlens.contracts.options import Plugin, option
+from patchlens.contracts.rows import Row, Rows, Saved, View
+from patchlens.contracts.task import Example, Task
+
+if TYPE_CHECKING:
+    import polars as pl
+    import torch
+    from matplotlib.figure import Figure
+
+    from patchlens import Model, Prompt, Run
+
+Results = Iterable[Row | Rows | Saved]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What `prepare` and `finish` can see. `model` and `task` are None for a method that needs none."""
+
+    model: Model
+    task: Task
+    examples: Sequence[Example]
+    frame: Callable[[str], pl.DataFrame]  # This run's rows of one table so far.
+    tensor: Callable[[str], torch.Tensor]  # A tensor that this run has saved.
+
+
+class Producer(Plugin):
+    """Whatever makes a run: its tables, views and figure."""
+
+    tables: ClassVar[Sequence[type[Row]]] = ()
+    views: ClassVar[Sequence[View]] = ()
+    # A query for the short table that a finished run prints, with $run for the run's id.
+    headline: ClassVar[str | None] = None
+
+    @staticmethod
+    def plot(run: Run, figure: Figure) -> None:
+        """Draw a run from its stored frames."""
+        from patchlens.figures import plot_default
+
+        plot_default(run.frame(), figure)
+
+
+class Method(Producer):
+    """An analysis: its options, its rows, and up to four steps."""
+
+    needs_model: ClassVar[bool] = True
+    needs_task: ClassVar[bool] = True
+
+    correct_only: bool = option(False, "Use only the examples whose answer is the model's top token.")
+    seed: int = option(0, "Seed of any random choice.", ge=0, lt=2**63)
+
+    _prepared: Any = PrivateAttr(None)
+
+    @property
+    def prepared(self) -> Any:
+        """What `prepare` returned."""
+        return self._prepared
+
+    def prepare(self, context: Context) -> Any:
+        """Runs once, before the chunks, and again when a run resumes."""
+
+    @abstractmethod
+    def run(self, model: Model, prompts: list[Prompt]) -> Results:
+        """Yield the rows of one chunk. Without a task `prompts` is empty; without a model they have no tokens."""
+
+    def finish(self, context: Context) -> Results:
+        """Runs once, after all chunks."""
+        return ()
+
+
+class Trainer(Producer):
+    """Trains a model on a task, in stages that each end in a checkpoint."""
+
+    @abstractmethod
+    def stages(self) -> int:
+        """How many stages there are."""
+
+    @abstractmethod
+    def train(self, task: Task, out: Path, device: str) -> Iterator[Results]:
+        """Yield the rows of every stage from the first. Stages that `out` already holds are read, not repeated."""
+
+    @abstractmethod
+    def is_trained(self, task: Task, out: Path) -> bool:
+        """Whether `out` holds the finished model. Raises PatchlensError if it holds something else."""

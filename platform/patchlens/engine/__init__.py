@@ -1,0 +1,1 @@
+"""Runs a model under edits. Imports neither duckdb nor polars."""

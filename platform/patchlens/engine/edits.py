@@ -1,0 +1,113 @@
+"""Edits and reads as data, and the labelled tensors that come back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchlens.engine.prompts import Prompt
+
+# A position as `Prompt.positions` takes it, or the token indices of each example.
+At = str | int | Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Activations:
+    """One site's activations in float32: `values` is [example, layer, position, *site.shape].
+
+    Examples with fewer positions than others are padded with zeros at the front, so positions align at their ends.
+    """
+
+    values: Tensor
+    site: str
+    layers: Sequence[int]
+    positions: Sequence[Sequence[int]] = ()
+
+    def of(self, example: int) -> Tensor:
+        """One example's values, [layer, position, ...], without padding."""
+        return self.values[example, :, self.values.shape[2] - len(self.positions[example]) :]
+
+    def pooled(self) -> Tensor:
+        """[example, layer, ...]: the mean over each example's positions."""
+        counts = self.values.new_tensor([len(positions) for positions in self.positions])
+        return self.values.sum(2) / counts.view(-1, *[1] * (self.values.ndim - 2))
+
+    def mean(self) -> Activations:
+        """The mean over examples and positions, which as an edit's value serves any example and position."""
+        total = sum(len(positions) for positions in self.positions)
+        return replace(self, values=self.values.sum((0, 2), keepdim=True) / total, positions=())
+
+
+@dataclass(frozen=True)
+class EditContext:
+    """Where a function is being applied. `generator` is on the CPU, and its seed does not depend on batching."""
+
+    prompt: Prompt
+    site: str
+    layer: int
+    positions: Sequence[int]
+    generator: torch.Generator
+
+
+Function = Callable[[Tensor, EditContext], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """Writes `value` at a site. With no layer, head or neuron it covers all of them; `units` lists (layer, index).
+
+    `value` is one of:
+    - a number, or a tensor that broadcasts to the site's shape at one token;
+    - `Activations`, which may differ by example, layer and position;
+    - a list of prompts, one per example, whose own activations at the same place are written;
+    - a function of the activation ([position, ...], with the head or neuron picked out) and an `EditContext`.
+    """
+
+    site: str
+    layer: int | None = None
+    head: int | None = None
+    neuron: int | None = None
+    _: KW_ONLY
+    at: At = "last"
+    value: float | Tensor | Activations | Sequence[Prompt] | Function = 0.0
+    add: bool = False  # Add the value to what is there.
+    units: Sequence[tuple[int, int | None]] | None = None
+    only: Collection[int] | None = None  # The indices of the examples that it applies to.
+
+
+Variant = Edit | Sequence[Edit]
+
+
+@dataclass(frozen=True)
+class Read:
+    """A site to read, at some positions and layers (by default all)."""
+
+    site: str
+    at: At = "last"
+    layers: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A metric under each variant: `values` is [example, variant], and `baseline` [example] has the base edits alone."""
+
+    values: Tensor
+    baseline: Tensor
+    prompts: Sequence[Prompt]
+    variants: Sequence[Variant]
+
+    def columns(self, *labels: str) -> dict[str, Any]:
+        """`example_id`, `value`, and the named fields of each variant's first edit, ready for `Row.columns`."""
+        edits = [variant if isinstance(variant, Edit) else variant[0] for variant in self.variants]
+        named = {label: [getattr(edit, label) for edit in edits] for label in labels}
+        return {"example_id": example_ids(self.prompts, 2), "value": self.values, **named}
+
+
+def example_ids(prompts: Sequence[Prompt], ndim: int = 1) -> np.ndarray[Any, Any]:
+    """The ids along the first of `ndim` axes, to broadcast against [example, ...] in `Row.columns`."""
+    return np.array([prompt.id for prompt in prompts], dtype=object).reshape(-1, *[1] * (ndim - 1))

@@ -1,0 +1,74 @@
+"""Generation under edits. Each step is a plan, and the pool keeps what earlier steps computed."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from patchlens.engine.edits import Activations, Edit, Read
+from patchlens.engine.executor import Executor
+from patchlens.engine.plan import compile_plan
+from patchlens.engine.prompts import Prompt, Tokens, check_length
+from patchlens.errors import PatchlensError
+
+if TYPE_CHECKING:
+    from patchlens.engine.model import Model
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompt: Prompt
+    tokens: Tokens
+    text: str
+
+
+def generate(
+    model: Model,
+    executor: Executor,
+    prompts: Sequence[Prompt],
+    max_tokens: int,
+    edits: Sequence[Edit],
+    temperature: float,
+    seed: int,
+    stop: str | None,
+) -> list[Generation]:
+    adapter = executor.adapter
+    for prompt in prompts:
+        check_length(adapter, prompt.id, len(prompt.tokens) + max_tokens - 1)
+    for edit in edits:
+        by_position = isinstance(edit.value, Activations) and edit.value.values.shape[2] > 1
+        if edit.at in ("all", "generated") and (by_position or isinstance(edit.value, list | tuple)):
+            raise PatchlensError("An edit of generated tokens needs a value that does not depend on the position.")
+    generators = [
+        torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {p.id}".encode()).digest()[:7]))
+        for p in prompts
+    ]
+    made: list[Tokens] = [()] * len(prompts)
+    owners, going = [object() for _ in prompts], list(range(len(prompts)))
+    for _ in range(max_tokens):
+        ends = [len(prompt.tokens) + len(tokens) for prompt, tokens in zip(prompts, made, strict=True)]
+        places = {
+            "prompt": "all",
+            "all": [range(end) for end in ends],
+            "generated": [range(len(prompt.tokens), end) for prompt, end in zip(prompts, ends, strict=True)],
+        }
+        placed = [replace(e, at=places.get(e.at, e.at)) if isinstance(e.at, str) else e for e in edits]
+        read = Read("resid_post", [[end - 1] for end in ends], [adapter.n_layers - 1])
+        plan = replace(compile_plan(adapter, prompts, placed, (), [read], more=made, seed=seed), steps=owners)
+        final = torch.cat([outputs[0][:, 0, 0, 0] for _, _, outputs in executor.blocks(plan.select(going))])
+        for e, logits in zip(list(going), model.unembed(final).cpu(), strict=True):
+            if temperature:
+                token = int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generators[e]))
+            else:
+                token = int(logits.argmax())
+            made[e] += (token,)
+            ended = adapter.tokenizer is not None and token == adapter.tokenizer.eos_token_id
+            if ended or (stop and stop in model.decode(made[e])):
+                going.remove(e)
+        if not going:
+            break
+    return [Generation(prompt, tokens, model.decode(tokens)) for prompt, tokens in zip(prompts, made, strict=True)]

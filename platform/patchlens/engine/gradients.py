@@ -1,0 +1,68 @@
+"""Gradients of a metric, from plain passes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from patchlens.contracts.metric import Metric
+from patchlens.engine.edits import Edit
+from patchlens.engine.executor import Executor
+from patchlens.engine.plain import grouped, prepare_pass
+from patchlens.engine.plan import compile_plan, layers_of
+from patchlens.engine.prompts import Prompt
+from patchlens.engine.scoring import answer_read, score
+from patchlens.engine.tap import Finished, Key
+from patchlens.errors import PatchlensError
+
+if TYPE_CHECKING:
+    from patchlens.engine.model import Model
+
+_TRACED_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One pass over prompts of equal length, with its autograd graph.
+
+    `activations` and `gradients` map (site, layer) to [example, position, *site.shape].
+    """
+
+    examples: list[int]  # Indices into the prompts that were traced.
+    metric: Tensor
+    activations: dict[Key, Tensor]
+    gradients: dict[Key, Tensor]
+
+
+def trace(
+    model: Model, executor: Executor, prompts: Sequence[Prompt], sites: Sequence[str], metric: Metric, edits: Sequence[Edit]
+) -> Iterator[Trace]:
+    adapter = executor.adapter
+    read, more = answer_read(model, prompts, metric)
+    whole = compile_plan(adapter, prompts, edits, (), [read], more=more, seed=model.seed)
+    keys = [(site, layer) for site in sites for layer in layers_of(adapter, site)]
+    for group in grouped((len(prompt.tokens), len(tokens)) for prompt, tokens in zip(prompts, more, strict=True)):
+        step = max(1, _TRACED_TOKENS // len(whole.tokens[group[0]]))
+        for start in range(0, len(group), step):
+            examples = group[start : start + step]
+            plan, base = executor.with_values(whole.select(examples)), np.array([-1])
+            tokens, table, tap = prepare_pass(adapter, plan, range(len(examples)), base)
+            final = "resid_post", adapter.n_layers - 1
+            tap.watched = dict.fromkeys([*keys, final])
+            tap.add_reads(plan, range(len(examples)), table, plan.outputs(adapter), base)
+            tap.stop_early = True
+            with torch.enable_grad():
+                with adapter.active(), suppress(Finished):
+                    adapter.forward(tokens, tap)
+                seen = {key: x for key, x in tap.watched.items() if x is not None}
+                value = score(model, plan.prompts, metric, seen[final][:, None, -plan.reads[0].width :].float())[:, 0]
+                if not value.requires_grad:
+                    raise PatchlensError(f"The metric {metric.name} has no gradient. Use another, such as logprob.")
+                found = torch.autograd.grad(value.sum(), list(seen.values()), retain_graph=True, materialize_grads=True)
+            yield Trace(examples, value.detach(), seen, dict(zip(seen, found, strict=True)))

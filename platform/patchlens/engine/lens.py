@@ -1,0 +1,72 @@
+"""From any residual vector to logits, as the model would do it, in float32."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from patchlens.contracts.adapter import Adapter
+from patchlens.engine.kernels import linear
+
+
+class Lens:
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self._weight: Tensor | None = None
+
+    def forget(self) -> None:
+        self._weight = None
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many vectors to unembed at a time."""
+        return max(1, (2**23 if self.adapter.device.type == "cpu" else 2**26) // self.adapter.head.out_features)
+
+    def normalize(self, x: Tensor, like: Tensor | None = None) -> Tensor:
+        norm = self.adapter.final_norm
+        state = {name: tensor.detach().float() for name, tensor in norm.named_parameters()}
+        x = x.float().to(self.adapter.head.weight.device)
+        apply: Callable[[Tensor], Tensor] = lambda x: torch.func.functional_call(norm, state, (x,))  # noqa: E731
+        if like is None:
+            return apply(x)
+        # A norm is an affine map times a scale, and its derivative at zero is that map.
+        like = like.to(x)
+        offset, direction = torch.func.jvp(apply, (torch.zeros_like(like),), (like,))[:2]
+        scale = (apply(like) - offset).norm(dim=-1, keepdim=True) / direction.norm(dim=-1, keepdim=True)
+        mapped: Tensor = torch.func.jvp(apply, (torch.zeros_like(x),), (x.contiguous(),))[1]
+        return mapped * scale
+
+    def project(self, x: Tensor, tokens: Tensor | slice = slice(None)) -> Tensor:
+        """Normalised vectors to the logits of a slice of the vocabulary, or of [..., k] tokens each."""
+        head, cap = self.adapter.head, self.adapter.logit_cap
+        x = x.float().to(head.weight.device)
+        tokens = tokens.to(x.device) if isinstance(tokens, Tensor) else tokens
+        bias = None if head.bias is None else head.bias.detach()[tokens].float()
+        if isinstance(tokens, Tensor):
+            logits = torch.einsum("...d,...kd->...k", x, head.weight.detach()[tokens].float())
+            logits = logits if bias is None else logits + bias
+        else:
+            if self._weight is None:
+                self._weight = head.weight.detach().float()
+            logits = linear(x, self._weight[tokens], bias)
+        if self.adapter.logit_scale != 1:
+            logits = logits * self.adapter.logit_scale
+        return (logits if cap is None else torch.tanh(logits / cap) * cap).to(self.adapter.device)
+
+    def top_is_among(self, x: Tensor, candidates: Tensor) -> Tensor:
+        """For normalised [n, d] vectors and [n, k] tokens. Most vectors are ruled out by a few rival tokens."""
+        candidates = candidates.to(self.adapter.device)
+        best = torch.cat([self.project(x, column[:, None]) for column in candidates.T], 1).amax(-1)
+        best += 1e-3 * best.abs() + 1e-3  # Rounding must not rule out a winner.
+        alive, start = torch.arange(len(x), device=x.device), 0
+        size = self.adapter.head.out_features
+        for end in (stop for stop in (256, 1024, 4096, 16384) if 2 * stop < size):
+            if len(alive):
+                parts = alive.split(max(1, 2**22 // (end - start)))
+                rivals = torch.cat([self.project(x[part], slice(start, end)).amax(-1) for part in parts])
+                alive, start = alive[(rivals <= best[alive.to(best.device)]).to(x.device)], end
+        found = torch.zeros(len(x), dtype=torch.bool, device=best.device)
+        for part in alive.split(self.rows_at_once) if len(alive) else ():
+            top, part = self.project(x[part]).argmax(-1, keepdim=True), part.to(best.device)
+            found[part] = (top == candidates[part]).any(-1)
+        return found

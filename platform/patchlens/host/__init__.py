@@ -1,0 +1,1 @@
+"""Finds plugins, runs them, and keeps their results."""

@@ -1,0 +1,123 @@
+"""The verbs of the command line, for Python."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import patchlens
+import patchlens_store
+from patchlens.errors import PatchlensError
+from patchlens.host.stored import Run
+from patchlens_store import Store
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from patchlens import Method, Model, Study
+    from patchlens.host.registry import PluginLike
+
+Place = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+RUNS = """SELECT run_id, label, method, model, task, status,
+    (SELECT count(*) FROM chunks c WHERE c.run_id = r.run_id) || '/' || n_chunks AS chunks,
+    strftime(started_at, '%Y-%m-%d %H:%M') AS started_utc FROM runs r ORDER BY started_at"""
+
+
+def run(
+    method: str | type[Method] | Method,
+    model: object = None,
+    task: object = None,
+    *,
+    params: Options = None,
+    model_options: Options = None,
+    task_options: Options = None,
+    force: bool = False,
+    **lab: Any,
+) -> Run:
+    """Run a method, or return the stored run. Other keywords are `store`, `device`, `plugins`, `ray` and `workers`."""
+    with patchlens.Lab(model=model, model_options=model_options, **lab) as host:
+        return host.run(method, task=task, params=params, task_options=task_options, force=force)
+
+
+def train(
+    task: object, out: Place, *, trainer: str = "toy", params: Options = None, task_options: Options = None, **lab: Any
+) -> Run:
+    """Train a model into the folder `out`, which then works as a model."""
+    with patchlens.Lab(**lab) as host:
+        return host.train(task, out, trainer=trainer, params=params, task_options=task_options)
+
+
+def study(name: Place | type[Study], *, out: Place | None = None, params: Options = None, **lab: Any) -> Path:
+    """Run a study, by name or from a TOML file, and return the path of its report."""
+    from patchlens.host.grid import run_grid
+    from patchlens.host.report import write_report
+
+    with patchlens.Lab(**lab) as host:
+        host.out = Path(out or Path("out") / (name.name if isinstance(name, type) else Path(name).stem))
+        host.out.mkdir(parents=True, exist_ok=True)
+        if not isinstance(name, type) and Path(name).suffix == ".toml":
+            if params:
+                raise PatchlensError("A study file takes no --scale or -P: its options are in the file.")
+            return write_report(run_grid(host, Path(name)), host.store, host.out)
+        chosen: Study = host.configure("study", name if isinstance(name, type) else os.fspath(name), params)
+        host.study_name, host.model = chosen.name, host.model or chosen.default_model
+        return write_report(chosen.run(host), host.store, host.out)
+
+
+def load(model: object, *, device: str | None = None, plugins: Iterable[PluginLike] = (), **options: Any) -> Model:
+    """The model object that methods get. The keywords are the model's options, such as `dtype`."""
+    from patchlens.host.loading import ModelRequest
+
+    return ModelRequest(patchlens.Registry(plugins), model, options, device).model
+
+
+def sql(query: str, parameters: Sequence[object] = (), *, store: Place | None = None) -> pl.DataFrame:
+    """Query the store, read-only. `parameters` fill each `?`."""
+    return Store(store).sql(query, parameters)
+
+
+def runs(*, store: Place | None = None) -> pl.DataFrame:
+    """The stored runs, oldest first."""
+    return sql(RUNS, store=store)
+
+
+def show(run: str, *, store: Place | None = None, plugins: Iterable[PluginLike] = ()) -> Run:
+    """A stored run: by its id or the start of it, by its label, or `last`."""
+
+    @cache
+    def producers() -> dict[str, Any]:
+        registry = patchlens.Registry(plugins)
+        return registry.all("trainer") | registry.all("method")
+
+    return Run(Store(store), run, lambda method: producers().get(method))
+
+
+def label(run: str, text: str, *, store: Place | None = None) -> None:
+    """Give a run a name, which then serves in place of its id."""
+    opened = Store(store)
+    opened.label(opened.run(run)["run_id"], text)
+
+
+def delete(*names: str, store: Place | None = None) -> None:
+    """Delete runs with all their rows."""
+    opened = Store(store)
+    for run_id in {opened.run(name)["run_id"] for name in names}:
+        opened.delete(run_id)
+
+
+def export(*names: str, out: Place, format: Literal["parquet", "csv"] = "parquet", store: Place | None = None) -> list[Path]:
+    """Write runs (by default all finished ones) to the new folder `out`, one file per table and view."""
+    opened = Store(store)
+    chosen = [opened.run(name) for name in names] or opened.records("SELECT run_id FROM runs WHERE status = 'done'")
+    return patchlens_store.export(opened, Path(out), [run["run_id"] for run in chosen], format)
+
+
+def merge(other: Place, *, store: Place | None = None) -> list[str]:
+    """Copy in the finished runs of another store, and return the ids of those that were new."""
+    source = Store(other)
+    return patchlens_store.merge(Store(store, create_missing=True), source)

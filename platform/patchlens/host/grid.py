@@ -1,0 +1,111 @@
+"""A study written as a TOML file: a grid of models, tasks, methods and options."""
+
+import hashlib
+import json
+import tomllib
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from patchlens.contracts.method import Method, Trainer
+from patchlens.contracts.options import explain
+from patchlens.contracts.study import Report
+from patchlens.errors import PatchlensError, unknown
+from patchlens.host import chunks
+from patchlens.host.lab import Lab
+from patchlens.host.loading import ModelRequest
+from patchlens.host.report import report_of_runs
+
+
+class _Block(BaseModel):
+    """Any value, an option's too, may be a list: the block stands for every combination."""
+
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+    step: str | None = None
+    task: str | list[str] | None = None
+    params: dict[str, Any] = {}
+    task_options: dict[str, Any] = {}
+
+
+class _Train(_Block):
+    task: str | list[str]
+    trainer: str | list[str] = "toy"
+
+
+class _Run(_Block):
+    method: str | list[str]
+    model: str | list[str] | None = None
+    model_options: dict[str, Any] = {}
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    name: str | None = None
+    train: list[_Train] = []
+    run: list[_Run] = []
+
+
+def _combinations(value: object) -> Iterator[Any]:
+    if isinstance(value, dict):
+        for values in product(*map(_combinations, value.values())):
+            yield dict(zip(value, values, strict=True))
+    else:
+        yield from value if isinstance(value, list) else [value]
+
+
+def _read(path: Path) -> _File:
+    try:
+        grid = _File.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (OSError, ValueError) as error:
+        if not isinstance(error, ValidationError):
+            raise PatchlensError(f"Could not read {path}: {error}") from None
+        for problem in error.errors():
+            if problem["type"] == "extra_forbidden":
+                level = {"run": _Run, "train": _Train}.get(str(problem["loc"][0]), _File)
+                raise unknown(f"key in {path}", problem["loc"][-1], level.model_fields) from None
+        raise PatchlensError(f"{path}: {explain(error)}") from None
+    for block in (*grid.train, *grid.run):
+        if not any(True for _ in _combinations(block.model_dump())):
+            raise PatchlensError(f"{path} has an empty list, so one of its blocks stands for no runs.")
+    if not grid.train and not grid.run:
+        raise PatchlensError(f"{path} has no [[run]] or [[train]] block.")
+    return grid
+
+
+def run_grid(lab: Lab, path: Path) -> Report:
+    grid = _read(path)
+    lab.study_name = grid.name or path.stem
+    trainings = [cell for block in grid.train for cell in _combinations(block.model_dump())]
+    cells = [cell for block in grid.run for cell in _combinations(block.model_dump())]
+    for cell in (*trainings, *cells):
+        try:
+            _validate(lab, cell)
+        except PatchlensError as error:
+            raise PatchlensError(f"{path}, {cell.get('method') or 'train'}: {error} Nothing was run.") from None
+    runs = []
+    for cell in trainings:
+        recipe = {**cell, "step": None, "params": {**cell["params"], "epochs": None}}
+        digest = hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:8]
+        runs.append(lab.train(out=lab.out / "models" / f"{Path(cell['task']).name}-{digest}", **cell))
+    models = [(cell["model"], cell["model_options"]) for cell in cells]
+    runs += [lab.run(**cell) for cell in sorted(cells, key=lambda c: models.index((c["model"], c["model_options"])))]
+    return report_of_runs(lab.study_name, runs)
+
+
+def _validate(lab: Lab, cell: dict[str, Any]) -> None:
+    kind = "method" if "method" in cell else "trainer"
+    plugin: Method | Trainer = lab.configure(kind, cell[kind], cell["params"])
+    if isinstance(plugin, Trainer) or plugin.needs_task:
+        if cell["task"] is None:
+            raise PatchlensError("It needs a task.")
+        chunks.examples_of(lab.task(cell["task"], cell["task_options"]))
+    if isinstance(plugin, Method) and plugin.needs_model:
+        if (cell["model"] or lab.model) is None:
+            raise PatchlensError("It needs a model.")
+        shared = {} if cell["model"] else lab.model_options or {}
+        ModelRequest(lab.registry, cell["model"] or lab.model, {**shared, **cell["model_options"]}, lab.device).resolve()
+        if isinstance(metric := getattr(plugin, "metric", None), str):
+            lab.registry.get("metric", metric)
