@@ -12,11 +12,11 @@ from patchlens import linear
 
 
 def _linear(module: Any, x: Tensor) -> Tensor:
-    return linear(x, module.weight, module.bias)
+    return linear(x, module.weight if module.training else module.weight.detach(), module.bias)
 
 
 def _transposed_linear(module: Any, x: Tensor) -> Tensor:
-    return linear(x, module.weight.T, module.bias)
+    return linear(x, module.weight.detach().T, module.bias)
 
 
 def _tanh_gelu(_: Any, x: Tensor) -> Tensor:
@@ -50,13 +50,13 @@ def overriding(changes: list[tuple[object, str, object]]) -> Iterator[None]:
                 vars(thing)[name] = value
 
 
-def for_analysis(model: nn.Module) -> list[tuple[object, str, object]]:
-    """The overrides that turn dropout off, and that give plain modules the fastest kernels for the same arithmetic."""
+def faster(model: nn.Module, *, training: bool = False) -> list[tuple[object, str, object]]:
+    """The overrides that set the mode, and that give plain modules the fastest kernels for the same arithmetic."""
     changes: list[tuple[object, str, object]] = []
     for module in model.modules():
-        if module.training:
-            changes.append((module, "training", False))
-        faster: Callable[..., Tensor] | None = _FASTER.get(f"{type(module).__module__}.{type(module).__name__}")
-        if faster and "forward" not in vars(module):
-            changes.append((module, "forward", partial(faster, module)))
+        if module.training != training:
+            changes.append((module, "training", training))
+        forward: Callable[..., Tensor] | None = _FASTER.get(f"{type(module).__module__}.{type(module).__name__}")
+        if forward and "forward" not in vars(module):
+            changes.append((module, "forward", partial(forward, module)))
     return changes

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from patchlens import Adapter, Attend, Family, PatchlensError, Site, Tap, standard_sites, verify
 from patchlens_models import hf_attention
-from patchlens_models.borrowed import for_analysis, overriding
+from patchlens_models.borrowed import faster, overriding
 from patchlens_models.derived import AttentionOutput
 
 Change = Callable[[Tensor], Tensor]
@@ -36,7 +36,9 @@ def adapt(model: Any, families: Mapping[str, Family]) -> Adapter:
         except (AttributeError, StopIteration, PatchlensError) as error:
             reasons.append(str(error) or "Its layers or final norm were not found.")
     if not found:
-        raise PatchlensError(f"The model type {config.model_type!r} is not supported. {reasons[-1]} A plugin can add it.")
+        raise PatchlensError(
+            f"The model type {config.model_type!r} is not supported. {reasons[-1]} A plugin can add it."
+        )
     return max(found, key=lambda adapter: (len(adapter.sites), adapter.replay_limit))
 
 
@@ -55,12 +57,22 @@ class HuggingFaceAdapter(Adapter):
         if family is None:
             self.layers = next(m for m in base.modules() if isinstance(m, nn.ModuleList) and len(m) == self.n_layers)
             inner = set(self.layers.modules())
-            self.final_norm = next(m for m in reversed(list(base.modules())) if "Norm" in type(m).__name__ and m not in inner)
+            self.final_norm = next(
+                m for m in reversed(list(base.modules())) if "Norm" in type(m).__name__ and m not in inner
+            )
             self.sites = {name: Site((config.hidden_size,)) for name in ("embed", "resid_pre", "resid_post")}
             self.logit_scale = getattr(config, "logit_scale", None) or 1.0
             return
         self.layers, self.final_norm = base.get_submodule(family.layers), base.get_submodule(family.final_norm)
-        paths = (family.attention, *family.qkv, family.out, family.mlp, family.mlp_down, family.attention_norm, family.mlp_norm)
+        paths = (
+            family.attention,
+            *family.qkv,
+            family.out,
+            family.mlp,
+            family.mlp_down,
+            family.attention_norm,
+            family.mlp_norm,
+        )
         self.parts = [{path: layer.get_submodule(path) for path in paths if path} for layer in self.layers]
         heads = config.num_attention_heads
         self.sites = standard_sites(
@@ -84,7 +96,7 @@ class HuggingFaceAdapter(Adapter):
         return {**super().weights(), "W_E": self.embedding.weight}
 
     def active(self) -> AbstractContextManager[object]:
-        changes = for_analysis(self.module)
+        changes = faster(self.module)
         if self.family:
             changes.append((self.config, "_attn_implementation_internal", hf_attention.NAME))
         return overriding(changes)
@@ -115,7 +127,9 @@ class HuggingFaceAdapter(Adapter):
     def block(self, layer: int, x: Tensor, positions: Tensor, tap: Tap, attend: Attend, rows: Tensor | None) -> Tensor:
         assert self.family
         rotary = self._rotary[1][layer]
-        given = {"position_embeddings": tuple(table[:, positions.to(table.device)] for table in rotary)} if rotary else {}
+        given = (
+            {"position_embeddings": tuple(table[:, positions.to(table.device)] for table in rotary)} if rotary else {}
+        )
         with self._pass(tap, attend) as hooks:
             if rows is not None and len(rows) < len(x) and not tap.wants("mlp_post", layer):
                 mlp = self.parts[layer][self.family.mlp]
@@ -163,7 +177,9 @@ class HuggingFaceAdapter(Adapter):
         if output.wanted:
             output.factor = scale
             if family.attention_norm and tap.wants("result", layer):
-                _before(hooks, parts[family.attention_norm], partial(self._note_norm, output, parts[family.attention_norm]))
+                _before(
+                    hooks, parts[family.attention_norm], partial(self._note_norm, output, parts[family.attention_norm])
+                )
             _after(hooks, parts[family.attention_norm or family.attention], _scaled(output, scale))
         if tap.wants("mlp_post", layer):
             _before(hooks, parts[family.mlp_down], partial(tap, "mlp_post", layer))

@@ -38,7 +38,12 @@ def explained(name: str) -> Iterator[None]:
 
     try:
         yield
-    except (errors.HfHubHTTPError, errors.HFValidationError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+    except (
+        errors.HfHubHTTPError,
+        errors.HFValidationError,
+        errors.EntryNotFoundError,
+        errors.OfflineModeIsEnabled,
+    ) as error:
         cause = "it is gated" if isinstance(error, errors.GatedRepoError) else str(error).strip().splitlines()[0]
         raise PatchlensError(
             f"Could not get the model {name!r}, which is neither a folder nor a name in `patchlens list`: {cause}\n"
@@ -49,7 +54,9 @@ def explained(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         hint = " If you trust its code, add -M trust_remote_code=true." if "trust_remote_code" in str(error) else ""
-        raise PatchlensError(f"Could not load the model {name!r}: {str(error).strip().splitlines()[0]}{hint}") from error
+        raise PatchlensError(
+            f"Could not load the model {name!r}: {str(error).strip().splitlines()[0]}{hint}"
+        ) from error
 
 
 class HuggingFace(ModelSource):
@@ -127,7 +134,9 @@ class HuggingFace(ModelSource):
             **shared,
         )
         if report["missing_keys"]:
-            raise PatchlensError(f"{location} lacks weights that would be left random, such as {min(report['missing_keys'])}.")
+            raise PatchlensError(
+                f"{location} lacks weights that would be left random, such as {min(report['missing_keys'])}."
+            )
         return model
 
     def _tokenizer(self, location: str) -> Any:
@@ -172,4 +181,6 @@ class Llama2(HuggingFace):
         from transformers import LlamaConfig
 
         # LlamaConfig's defaults are this model's shape.
-        return LlamaConfig(vocab_size=max(32000, len(self._tokenizer(""))), max_position_embeddings=4096, rms_norm_eps=1e-5)
+        return LlamaConfig(
+            vocab_size=max(32000, len(self._tokenizer(""))), max_position_embeddings=4096, rms_norm_eps=1e-5
+        )

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from patchlens import Adapter, Tap, standard_sites
-from patchlens_models.borrowed import for_analysis, overriding
+from patchlens_models.borrowed import faster, overriding
 from patchlens_models.derived import AttentionOutput
 
 _HOOKS = {
@@ -41,7 +41,7 @@ class LensAdapter(Adapter):
         return {**self.bridge.state_dict(), "W_E": self.bridge.W_E, "W_U": self.head.weight}
 
     def active(self) -> AbstractContextManager[object]:
-        return overriding(for_analysis(self.bridge) + for_analysis(self.bridge.original_model))
+        return overriding(faster(self.bridge) + faster(self.bridge.original_model))
 
     def forward(self, tokens: Tensor, tap: Tap) -> Tensor:
         changes: dict[str, Callable[[Tensor], Tensor]] = {}
@@ -55,7 +55,9 @@ class LensAdapter(Adapter):
                 if output.wanted and site in derived:
                     changes[name] = derived[site]
                 elif tap.wants(site, layer):
-                    changes[name] = partial(self._pattern, tap, layer) if site == "pattern" else partial(tap, site, layer)
+                    changes[name] = (
+                        partial(self._pattern, tap, layer) if site == "pattern" else partial(tap, site, layer)
+                    )
         hooks = [(name, lambda x, hook, change=change: change(x)) for name, change in changes.items()]
         with self.bridge.hooks(fwd_hooks=hooks):
             logits: Tensor = self.bridge(tokens)

@@ -6,7 +6,17 @@ from typing import Any
 
 import torch
 
-from patchlens import Adapter, ModelSource, PatchlensError, Registry, cache_folder, digest_files, option, progress, verify
+from patchlens import (
+    Adapter,
+    ModelSource,
+    PatchlensError,
+    Registry,
+    cache_folder,
+    digest_files,
+    option,
+    progress,
+    verify,
+)
 from patchlens_models import checkpoints
 from patchlens_models.hub import Dtype, explained, revision_of
 from patchlens_models.lens_adapter import LensAdapter
@@ -59,7 +69,9 @@ class Checkpoint(ModelSource):
         epochs = checkpoints.epochs_in(folder)
         if not epochs or self.epoch not in (None, *epochs):
             listed = ", ".join(map(str, epochs)) or "none: name a folder that `patchlens train` wrote"
-            raise PatchlensError(f"{folder} has no checkpoint{'' if self.epoch is None else f' {self.epoch}'}. It has {listed}.")
+            raise PatchlensError(
+                f"{folder} has no checkpoint{'' if self.epoch is None else f' {self.epoch}'}. It has {listed}."
+            )
         return folder, epochs[-1] if self.epoch is None else self.epoch
 
     def resolve(self, target: object, device: str, registry: Registry) -> dict[str, Any]:

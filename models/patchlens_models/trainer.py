@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from patchlens import PatchlensError, Results, Row, Run, Task, Trainer, View, option, required
 from patchlens_models import checkpoints
-from patchlens_models.borrowed import for_analysis, overriding
+from patchlens_models.borrowed import faster, overriding
 from patchlens_models.steps import last_logits
 
 if TYPE_CHECKING:
@@ -96,7 +96,9 @@ class Toy(Trainer):
                     training.advance(end)
                     checkpoints.write(out, end, training.state())
                 curves = checkpoints.read(out, end)["curves"]
-                yield [Training.columns(**dict(zip(Training.model_fields, curves[curves[:, 0] > start].T, strict=True)))]
+                yield [
+                    Training.columns(**dict(zip(Training.model_fields, curves[curves[:, 0] > start].T, strict=True)))
+                ]
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:
@@ -148,7 +150,7 @@ class Session:
     def advance(self, end: int) -> None:
         torch.set_flush_denormal(True)
         try:
-            with overriding(for_analysis(self.bridge.original_model)):
+            with overriding(faster(self.bridge.original_model, training=True)):
                 while self.epoch < end:
                     if self._until_capture == 0:
                         self._capture()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from patchlens.contracts.inputs import Component, Components, OtherTask, Records, SavedTensor
     from patchlens.contracts.method import Context, Method, Results, Trainer
     from patchlens.contracts.metric import Metric, Output
-    from patchlens.contracts.options import Listed, option, required
+    from patchlens.contracts.options import Listed, Resolved, option, required
     from patchlens.contracts.rows import Row, Saved, View
     from patchlens.contracts.study import Finding, Report, Section, Study, Verdict
     from patchlens.contracts.task import Example, Span, Task
@@ -39,7 +39,7 @@ _MODULES = {
     "contracts.inputs": "Component Components OtherTask Records SavedTensor",
     "contracts.method": "Context Method Results Trainer",
     "contracts.metric": "Metric Output",
-    "contracts.options": "Listed option required",
+    "contracts.options": "Listed Resolved option required",
     "contracts.rows": "Row Saved View",
     "contracts.study": "Finding Report Section Study Verdict",
     "contracts.task": "Example Span Task",
@@ -64,7 +64,7 @@ _MODULES = {
 __all__ = [
     "API_VERSION", "Activations", "Adapter", "Attend", "Component", "Components", "Context", "Edit", "EditContext",
     "Example", "Family", "Finding", "Lab", "Listed", "Method", "Metric", "Model", "ModelSource", "OtherTask",
-    "Output", "PatchlensError", "Prompt", "Read", "Records", "Registry", "Report", "Results", "Row", "Run", "Saved",
+    "Output", "PatchlensError", "Prompt", "Read", "Records", "Registry", "Report", "Resolved", "Results", "Row", "Run", "Saved",
     "SavedTensor", "Section", "Site", "Span", "Study", "Sweep", "Tap", "Task", "Trace", "Trainer", "Verdict", "View",
     "cache_folder", "check_cells", "check_same_length", "delete", "digest_files", "example_ids", "export", "grouped",
     "hookimpl", "label", "linear", "load", "merge", "option", "progress", "required", "run", "runs", "show", "sql",

@@ -32,7 +32,9 @@ def text(value: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)).replace("$", r"\$")
 
 
-def panels(figure: Figure, count: int, size: tuple[float, float] = (2.4, 3.0), columns: int = 5, **shared: Any) -> list[Axes]:
+def panels(
+    figure: Figure, count: int, size: tuple[float, float] = (2.4, 3.0), columns: int = 5, **shared: Any
+) -> list[Axes]:
     """Resize the figure to hold `count` panels, each of `size` inches."""
     columns = max(1, min(count, columns))
     rows = -(-max(1, count) // columns)
@@ -59,11 +61,15 @@ def facets(frame: pl.DataFrame, figure: Figure, *by: str, **layout: Any) -> Iter
     if len(keys) < len(parts):
         figure.supxlabel(f"The first {len(keys)} of {len(parts)} panels", fontsize=8)
     for panel, key in zip(panels(figure, len(keys), **layout), keys, strict=True):
-        panel.set_title(text(", ".join(f"{c} {v}" for c, v in zip(varying, key, strict=True) if v is not None)), fontsize=9)
+        panel.set_title(
+            text(", ".join(f"{c} {v}" for c, v in zip(varying, key, strict=True) if v is not None)), fontsize=9
+        )
         yield panel, parts[key]
 
 
-def heatmap(panel: Axes, frame: pl.DataFrame, x: str, y: str, value: str, limits: tuple[float, float] | None = None) -> AxesImage:
+def heatmap(
+    panel: Axes, frame: pl.DataFrame, x: str, y: str, value: str, limits: tuple[float, float] | None = None
+) -> AxesImage:
     """The mean of `value` in each cell, with `y` rising. Signed values are red above zero and blue below."""
     cells = frame.group_by(x, y).agg(pl.col(value).cast(pl.Float64).mean())
     places = []
@@ -91,7 +97,9 @@ def _limits(values: pl.Series) -> tuple[float, float]:
     return (-size if (numbers < 0).any() else 0.0), size
 
 
-def heatmaps(frame: pl.DataFrame, figure: Figure, x: str, y: str, value: str, *by: str, shared: bool = True, **layout: Any) -> None:
+def heatmaps(
+    frame: pl.DataFrame, figure: Figure, x: str, y: str, value: str, *by: str, shared: bool = True, **layout: Any
+) -> None:
     """A heatmap per facet, on one colour scale unless `shared` is off."""
     means = frame.group_by(x, y, *by).agg(pl.col(value).cast(pl.Float64).mean())
     limits = _limits(means[value]) if shared else None

@@ -48,7 +48,11 @@ class Knapsack(TableTask):
 
     def _limits(self) -> tuple[int, int]:
         """The largest weight or price, and the largest capacity or answer."""
-        return (self.n, self.n * (self.n + 1) // 2) if self.generator == "exhaustive" else (_MAX_VALUE, self.n * _MAX_VALUE)
+        return (
+            (self.n, self.n * (self.n + 1) // 2)
+            if self.generator == "exhaustive"
+            else (_MAX_VALUE, self.n * _MAX_VALUE)
+        )
 
     def dimensions(self) -> tuple[int, int, int]:
         cap = self._limits()[1] + 1

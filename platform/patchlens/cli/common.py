@@ -58,7 +58,9 @@ def print_table(records: Sequence[Mapping[str, object]]) -> None:
         return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for name, value in records[0].items():
-        table.add_column(Text(_cell(name)), justify="right" if isinstance(value, int | float) else "left", overflow="fold")
+        table.add_column(
+            Text(_cell(name)), justify="right" if isinstance(value, int | float) else "left", overflow="fold"
+        )
     for record in records:
         table.add_row(*(Text(_cell(value)) for value in record.values()))
     console = Console(width=None if sys.stdout.isatty() else 100_000)

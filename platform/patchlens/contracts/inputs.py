@@ -19,6 +19,7 @@ class Component(NamedTuple):
     index: int | None = None  # type: ignore[assignment]
     subset: str | None = None
     site: str | None = None
+    set_name: str | None = None  # To give several sets at once.
 
 
 def _query(value: object, lab: Any) -> object:
@@ -38,7 +39,13 @@ def _component(value: Any) -> Any:
         if value.get("layer") is None:
             raise ValueError(f"the query needs a column `layer` without nulls, but gave {dict(value)}")
         index = value["head"] if value.get("head") is not None else value.get("neuron")
-        return value["layer"], index, value.get("subset"), value.get("site")
+        return (
+            value["layer"],
+            index,
+            None if value.get("subset") is None else str(value["subset"]),
+            value.get("site"),
+            value.get("set_name"),
+        )
     return value
 
 
@@ -72,7 +79,7 @@ def _describe_tensor(tensor: torch.Tensor | None) -> object:
     return None if tensor is None else f"tensor{list(tensor.shape)}"
 
 
-# `9.6,10.0`, or a query with the columns `layer` and, as needed, `head` or `neuron`, `subset` and `site`.
+# `9.6,10.0`, or a query with the columns `layer` and, as needed, `head` or `neuron`, `subset`, `site` and `set_name`.
 Components = Annotated[tuple[Component, ...], BeforeValidator(_components), Resolved(_query)]
 # Any query, as a list of dicts.
 Records = Annotated[list[dict[str, Any]], Resolved(_query)]

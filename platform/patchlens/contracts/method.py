@@ -31,7 +31,7 @@ class Context:
     model: Model
     task: Task
     examples: Sequence[Example]
-    frame: Callable[[str], pl.DataFrame]  # This run's rows of one table so far.
+    sql: Callable[[str], pl.DataFrame]  # A read-only query, with $run for this run's id. Views hide it until it ends.
     tensor: Callable[[str], torch.Tensor]  # A tensor that this run has saved.
 
 

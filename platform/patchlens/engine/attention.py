@@ -83,7 +83,9 @@ class TrieAttention:
             out[tile.queries] = z.transpose(0, 1)
         return out
 
-    def _through_pattern(self, layer: int, q: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
+    def _through_pattern(
+        self, layer: int, q: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Tensor:
         """The same, with the pattern shown to the tap as [token, head, key position]."""
         shown = q.new_zeros(*q.shape[:2], self.keys)
         out, pending = torch.empty_like(q, memory_format=torch.contiguous_format), []

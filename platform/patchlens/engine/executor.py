@@ -124,7 +124,9 @@ class Executor:
         if device.type != "cuda":
             return _CPU_TOKENS
         free, total = torch.cuda.mem_get_info(device)
-        allowed = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+        allowed = min(
+            free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device)
+        )
         parts: list[Patch | Lookup] = [*plan.base, *plan.patches, *plan.reads]
         sites = {"resid_pre", "pattern", "mlp_post", *(part.site for part in parts)} & self.adapter.sites.keys()
         floats = sum(int(np.prod(plan.shape(self.adapter, site))) for site in sites)

@@ -41,7 +41,12 @@ class Trace:
 
 
 def trace(
-    model: Model, executor: Executor, prompts: Sequence[Prompt], sites: Sequence[str], metric: Metric, edits: Sequence[Edit]
+    model: Model,
+    executor: Executor,
+    prompts: Sequence[Prompt],
+    sites: Sequence[str],
+    metric: Metric,
+    edits: Sequence[Edit],
 ) -> Iterator[Trace]:
     adapter = executor.adapter
     read, more = answer_read(model, prompts, metric)

@@ -53,20 +53,18 @@ class Lens:
             logits = logits * self.adapter.logit_scale
         return (logits if cap is None else torch.tanh(logits / cap) * cap).to(self.adapter.device)
 
-    def top_is_among(self, x: Tensor, candidates: Tensor) -> Tensor:
-        """For normalised [n, d] vectors and [n, k] tokens. Most vectors are ruled out by a few rival tokens."""
-        candidates = candidates.to(self.adapter.device)
-        best = torch.cat([self.project(x, column[:, None]) for column in candidates.T], 1).amax(-1)
+    def top_among(self, x: Tensor, candidates: Tensor) -> Tensor:
+        """For normalised vectors. Most are ruled out by a few rival tokens, and only the rest are decoded in full."""
+        best = self.project(x, candidates).amax(-1).to(x.device).flatten()
         best += 1e-3 * best.abs() + 1e-3  # Rounding must not rule out a winner.
-        alive, start = torch.arange(len(x), device=x.device), 0
-        size = self.adapter.head.out_features
-        for end in (stop for stop in (256, 1024, 4096, 16384) if 2 * stop < size):
+        flat, alive, start = x.reshape(len(best), -1), torch.arange(len(best), device=x.device), 0
+        for end in (stop for stop in (256, 1024, 4096, 16384) if 2 * stop < self.adapter.head.out_features):
             if len(alive):
                 parts = alive.split(max(1, 2**22 // (end - start)))
-                rivals = torch.cat([self.project(x[part], slice(start, end)).amax(-1) for part in parts])
-                alive, start = alive[(rivals <= best[alive.to(best.device)]).to(x.device)], end
-        found = torch.zeros(len(x), dtype=torch.bool, device=best.device)
+                rivals = torch.cat([self.project(flat[part], slice(start, end)).amax(-1) for part in parts])
+                alive, start = alive[rivals.to(x.device) <= best[alive]], end
+        top = torch.full_like(best, -1, dtype=torch.long)
         for part in alive.split(self.rows_at_once) if len(alive) else ():
-            top, part = self.project(x[part]).argmax(-1, keepdim=True), part.to(best.device)
-            found[part] = (top == candidates[part]).any(-1)
-        return found
+            top[part] = self.project(flat[part]).argmax(-1).to(x.device)
+        top = top.view(x.shape[:-1]).to(self.adapter.device)
+        return top.where((top[..., None] == candidates.to(top.device)).any(-1), -1)

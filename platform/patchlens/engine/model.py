@@ -123,13 +123,23 @@ class Model:
         self._lens.forget()
 
     def read(
-        self, prompts: Inputs, site: str, at: At = "last", layers: Sequence[int] | None = None, edits: Sequence[Edit] = ()
+        self,
+        prompts: Inputs,
+        site: str,
+        at: At = "last",
+        layers: Sequence[int] | None = None,
+        edits: Sequence[Edit] = (),
     ) -> Activations:
         """One site's activations, after any edits to it."""
         return self.read_many(prompts, [Read(site, at, layers)], edits)[0]
 
     def read_many(
-        self, prompts: Inputs, reads: Sequence[Read], edits: Sequence[Edit] = (), *, more: Sequence[Tokens] | None = None
+        self,
+        prompts: Inputs,
+        reads: Sequence[Read],
+        edits: Sequence[Edit] = (),
+        *,
+        more: Sequence[Tokens] | None = None,
     ) -> list[Activations]:
         """Several reads from one pass. `more` are tokens to put after each prompt, which only indices can address."""
         return self.read_variants(prompts, (), reads, edits, more=more)[0]
@@ -156,7 +166,10 @@ class Model:
                     place = kept[examples.start : examples.stop, :, :, kept.shape[3] - output.shape[3] :]
                     place[..., : output.shape[-1]][:, [0, *(v + 1 for v in chosen)]] = output
         return [
-            [Activations(x[:, v], read.site, read.layers, read.positions) for read, x in zip(plan.reads, whole, strict=True)]
+            [
+                Activations(x[:, v], read.site, read.layers, read.positions)
+                for read, x in zip(plan.reads, whole, strict=True)
+            ]
             for v in range(1 + len(variants))
         ]
 
@@ -173,7 +186,9 @@ class Model:
         """[example]: the metric under some edits."""
         return self.sweep(prompts, (), metric, edits).baseline
 
-    def sweep(self, prompts: Inputs, variants: Sequence[Variant], metric: str | Metric, base: Sequence[Edit] = ()) -> Sweep:
+    def sweep(
+        self, prompts: Inputs, variants: Sequence[Variant], metric: str | Metric, base: Sequence[Edit] = ()
+    ) -> Sweep:
         """The metric under each variant: one edit or a list of them, applied after the base edits."""
         prompts, metric = self.tokenize(prompts), self.metric(metric)
         check_cells(len(prompts) * len(variants))
@@ -220,12 +235,10 @@ class Model:
             if not self._sharing:
                 self._lens.forget()
 
-    def top_is_among(self, x: Tensor, tokens: Tensor, *, norm: bool = True) -> Tensor:
-        """Whether each [..., d_model] vector's top token is one of its [..., k] tokens. Far cheaper than `unembed`."""
+    def top_among(self, x: Tensor, tokens: Tensor, *, norm: bool = True) -> Tensor:
+        """Each [..., d_model] vector's top token if it is one of its [..., k] tokens, else -1. Cheaper than `unembed`."""
         with self.sharing():
-            flat = (self.normalize(x) if norm else x).reshape(-1, x.shape[-1])
-            candidates = tokens.expand(*x.shape[:-1], -1).reshape(len(flat), tokens.shape[-1])
-            return self._lens.top_is_among(flat, candidates).view(x.shape[:-1])
+            return self._lens.top_among(self.normalize(x) if norm else x, tokens)
 
 
 def check_cells(cells: int) -> None:

@@ -177,7 +177,9 @@ class Replay:
         x = None
         if count := int((joins < 0).sum()):
             tokens = [plan.tokens[e][end - suffix : end] for e, end in zip(examples, ends, strict=True)]
-            x = self.adapter.embed(torch.tensor(tokens * count, device=device).ravel(), positions[: count * stride], tap)
+            x = self.adapter.embed(
+                torch.tensor(tokens * count, device=device).ravel(), positions[: count * stride], tap
+            )
         for layer in range(max(joins[0], 0), self.top + 1):
             if count := int((joins == layer).sum()):
                 residual = base.residuals[layer]

@@ -74,7 +74,10 @@ class Tap:
                 targets = targets[targets[:, 0] >= 0]
             if not len(targets) or not (cells := _cells(patch.positions, examples, table)).size:
                 continue
-            on_device = torch.as_tensor(cells).to(self._adapter.device), torch.as_tensor(targets).to(self._adapter.device)
+            on_device = (
+                torch.as_tensor(cells).to(self._adapter.device),
+                torch.as_tensor(targets).to(self._adapter.device),
+            )
             layers, starts = np.unique(targets[:, 1], return_index=True)
             for layer, lo, hi in zip(layers.tolist(), starts, [*starts[1:], len(targets)], strict=True):
                 if isinstance(patch.value, Activations):
@@ -140,7 +143,9 @@ def _call(plan: Plan, patch: Patch, layer: int, cells: Ints, targets: Ints, is_b
             seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
             for v in range(len(x)) if is_base else [variant]:
                 index = (v, torch.as_tensor(rows), *([] if unit == WHOLE else [unit]))
-                context = EditContext(prompt, patch.site, layer, positions.tolist(), torch.Generator().manual_seed(seed))
+                context = EditContext(
+                    prompt, patch.site, layer, positions.tolist(), torch.Generator().manual_seed(seed)
+                )
                 old = view[index]
                 new = patch.value(old.to(torch.float32, copy=True), context)
                 if not isinstance(new, Tensor) or new.shape != old.shape:

@@ -110,7 +110,9 @@ def delete(*names: str, store: Place | None = None) -> None:
         opened.delete(run_id)
 
 
-def export(*names: str, out: Place, format: Literal["parquet", "csv"] = "parquet", store: Place | None = None) -> list[Path]:
+def export(
+    *names: str, out: Place, format: Literal["parquet", "csv"] = "parquet", store: Place | None = None
+) -> list[Path]:
     """Write runs (by default all finished ones) to the new folder `out`, one file per table and view."""
     opened = Store(store)
     chosen = [opened.run(name) for name in names] or opened.records("SELECT run_id FROM runs WHERE status = 'done'")

@@ -106,6 +106,8 @@ def _validate(lab: Lab, cell: dict[str, Any]) -> None:
         if (cell["model"] or lab.model) is None:
             raise PatchlensError("It needs a model.")
         shared = {} if cell["model"] else lab.model_options or {}
-        ModelRequest(lab.registry, cell["model"] or lab.model, {**shared, **cell["model_options"]}, lab.device).resolve()
+        ModelRequest(
+            lab.registry, cell["model"] or lab.model, {**shared, **cell["model_options"]}, lab.device
+        ).resolve()
         if isinstance(metric := getattr(plugin, "metric", None), str):
             lab.registry.get("metric", metric)

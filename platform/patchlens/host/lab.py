@@ -88,7 +88,9 @@ class Lab:
     def _workers(self) -> Workers | None:
         from patchlens.host.workers import Workers
 
-        return self._exit.enter_context(closing(Workers(self._ray, self._n_workers, self.registry))) if self._ray else None
+        return (
+            self._exit.enter_context(closing(Workers(self._ray, self._n_workers, self.registry))) if self._ray else None
+        )
 
     def sql(self, query: str, parameters: Sequence[object] = ()) -> pl.DataFrame:
         return self.store.sql(query, parameters)
@@ -175,7 +177,10 @@ class Lab:
         def compute(row: dict[str, Any]) -> None:
             row |= {"model": str(folder), "device": device, "n_chunks": chosen.stages()}
             row |= {"seed": getattr(chosen, "seed", None)}
-            with Recorder(self.store, chosen, row) as recorder, progress(f"train {made.name}", chosen.stages()) as advance:
+            with (
+                Recorder(self.store, chosen, row) as recorder,
+                progress(f"train {made.name}", chosen.stages()) as advance,
+            ):
                 started = time.perf_counter()
                 for stage, results in enumerate(chosen.train(made, folder, device)):
                     outcome = chunks.collect(chosen, results)
@@ -238,7 +243,12 @@ class Lab:
         return {entry.plugin.name: entry.origin for entry in entries if entry.plugin in map(type, plugins)}
 
     def _compute(
-        self, method: Method, request: ModelRequest | None, task: Task | None, parts: list[list[Example]], row: dict[str, Any]
+        self,
+        method: Method,
+        request: ModelRequest | None,
+        task: Task | None,
+        parts: list[list[Example]],
+        row: dict[str, Any],
     ) -> None:
         model = None
         if request:
@@ -257,7 +267,7 @@ class Lab:
         with Recorder(self.store, method, row) as recorder:
             stored = self.stored(recorder.run_id, type(method))
             examples = [example for part in parts for example in part]
-            context = Context(cast(Model, model), cast(Task, task), examples, stored.frame, stored.tensor)
+            context = Context(cast(Model, model), cast(Task, task), examples, stored.sql, stored.tensor)
             method._prepared = method.prepare(context)
             todo = {number: part for number, part in enumerate(parts) if number not in recorder.done}
             outcomes: Iterator[tuple[int, chunks.Outcome]]

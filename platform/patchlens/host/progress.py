@@ -39,7 +39,9 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
         bar.advance(task, count)
         now, reached = monotonic(), int(bar.tasks[0].completed)
         if not console.is_terminal and now - told > _SECONDS_BETWEEN_LINES and done < reached < total:
-            say(f"{description}: {reached}/{total}, about {(now - started) * (total - reached) / (reached - done):.0f} s left")
+            say(
+                f"{description}: {reached}/{total}, about {(now - started) * (total - reached) / (reached - done):.0f} s left"
+            )
             told = now
 
     with bar:

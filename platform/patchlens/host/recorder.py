@@ -12,8 +12,8 @@ import pyarrow as pa
 
 import patchlens_store
 from patchlens.contracts.method import Producer
-from patchlens.contracts.rows import GLOSSARY, Row, Rows
 from patchlens.contracts.options import summary
+from patchlens.contracts.rows import GLOSSARY, Row, Rows
 from patchlens.errors import PatchlensError
 from patchlens.host.chunks import ExampleRow, Outcome
 from patchlens_store import Column, Store, StoreError, Table
@@ -43,7 +43,9 @@ class Recorder:
             message = str(error) if isinstance(error, PatchlensError | StoreError) else repr(error)
             # If even this cannot be written, the next to open the store sees the run's lock free and marks it.
             with suppress(StoreError):
-                self.store.commit(self.run_id, (), status="failed" if failed else "interrupted", error=message if failed else None)
+                self.store.commit(
+                    self.run_id, (), status="failed" if failed else "interrupted", error=message if failed else None
+                )
 
     def commit(self, outcome: Outcome, chunk: int | None, **changes: object) -> None:
         """Start writing a chunk, once the one before it is safe."""
@@ -53,10 +55,14 @@ class Recorder:
             by_table.setdefault(rows.table, []).append(_arrow(rows, self._rows[rows.table]))
         tables = [(name, pa.concat_tables(parts)) for name, parts in by_table.items()]
         if twice := self._tensors & outcome.tensors.keys():
-            raise PatchlensError(f"The tensor {min(twice)!r} was saved twice. Save it in `finish`, or name it by example.")
+            raise PatchlensError(
+                f"The tensor {min(twice)!r} was saved twice. Save it in `finish`, or name it by example."
+            )
         if outcome.tensors:
             self._tensors |= outcome.tensors.keys()
-            tables.append(("tensors", pa.table({"name": list(outcome.tensors), "data": list(outcome.tensors.values())})))
+            tables.append(
+                ("tensors", pa.table({"name": list(outcome.tensors), "data": list(outcome.tensors.values())}))
+            )
         if outcome.audit_error is not None and outcome.audit_error != self._audit_error:
             changes["audit_error"] = self._audit_error = max(outcome.audit_error, self._audit_error or 0.0)
         mark = None if chunk is None else (chunk, outcome.seconds)

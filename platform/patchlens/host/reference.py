@@ -24,7 +24,11 @@ def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> list[str]:
 
 
 def _columns(name: str, comment: str, columns: list[tuple[str, str, str]]) -> list[str]:
-    return [f"Table `{name}`: {comment}", "", *_table(("Column", "Type", "Meaning"), [(f"`{c}`", *rest) for c, *rest in columns])]
+    return [
+        f"Table `{name}`: {comment}",
+        "",
+        *_table(("Column", "Type", "Meaning"), [(f"`{c}`", *rest) for c, *rest in columns]),
+    ]
 
 
 def describe(kind: str, plugin: Any) -> str:

@@ -138,7 +138,9 @@ class Registry:
     def check_tables(self, producer: type[Producer], origin: str) -> None:
         for table in _table_names(producer):
             if table in self._tables:
-                raise PatchlensError(f"{producer.name!r} of {origin} cannot have the table {table!r}: {self._tables[table]} has it.")
+                raise PatchlensError(
+                    f"{producer.name!r} of {origin} cannot have the table {table!r}: {self._tables[table]} has it."
+                )
 
     def _report(self, origin: str, problem: str) -> None:
         self.problems.append(f"Plugin {origin}: {problem}")

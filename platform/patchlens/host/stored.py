@@ -63,6 +63,10 @@ class Run:
         query = query or f'SELECT * EXCLUDE (run_id) FROM "{name}" WHERE run_id = $run LIMIT 10'
         return " ".join(query.split()).replace("$run", f"'{self.run_id}'")
 
+    def sql(self, query: str) -> pl.DataFrame:
+        """Query the store, with $run for this run's id."""
+        return self.store.sql(query.replace("$run", f"'{self.run_id}'"))
+
     def headline(self) -> pl.DataFrame:
         """A short table of the strongest results."""
         return self.store.sql(self.headline_query())

@@ -145,7 +145,9 @@ class Workers:
         wanted = None
         if request:
             if not isinstance(request.target, str):
-                raise PatchlensError("Ray workers load the model themselves. Name it, in place of passing a loaded one.")
+                raise PatchlensError(
+                    "Ray workers load the model themselves. Name it, in place of passing a loaded one."
+                )
             target = os.path.abspath(request.target) if os.path.isdir(request.target) else request.target
             wanted = target, request.options, request.device, request.resolve()
         plugins = [entry.plugin for kind in self._registry.entries.values() for entry in kind.values() if entry.loose]

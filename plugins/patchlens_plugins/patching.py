@@ -1,0 +1,220 @@
+"""Activation patching."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+
+from patchlens import (
+    Context,
+    Edit,
+    Listed,
+    Model,
+    Prompt,
+    Results,
+    Row,
+    Run,
+    View,
+    check_cells,
+    check_same_length,
+    example_ids,
+    grouped,
+    option,
+    required,
+)
+from patchlens_plugins.replacement import Replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Patch(Row):
+    """The metric with one component patched."""
+
+    table = "patching"
+    example_id: str
+    site: str
+    layer: int
+    head: int | None
+    neuron: int | None
+    position: str
+    token_index: int | None
+    value: float = required("The raw metric under the patch.")
+
+
+class Baseline(Row):
+    """The metric in the two runs that patching moves between."""
+
+    table = "patching_baselines"
+    example_id: str
+    subset: str | None
+    position: str
+    token_index: int | None = required("The knocked-out token, where `each` has one baseline per token.")
+    layout: str | None = required(
+        "For `each`: the prompt's length and spans. Only prompts alike in these are averaged."
+    )
+    clean: float = required("The metric on the clean prompt.")
+    corrupt: float = required("The metric on the corrupt prompt, or with the whole site knocked out.")
+    unpatched: float = required("The one of those two that the patch starts from.")
+
+
+_GAP = "CASE WHEN abs(avg(clean - corrupt)) > 1e-6 * avg(abs(clean) + abs(corrupt)) + 1e-12 THEN avg(clean + corrupt - 2 * unpatched) END"
+
+
+class Patching(Replacing):
+    """Swap one component's activation between a clean and a corrupt run, for every component of a site.
+
+    With `against=knockout`, the corrupt run is the clean prompt with the whole site ablated at the position. That
+    gives the decision scores of Dutta et al. (`positions=last`, `metric=prob`) and their induction scores
+    (`positions=B1,B2,C`, `metric=kl`).
+    """
+
+    site: str = option("z", "The site.")
+    positions: Listed[str] = option(
+        ("all",), "Where to patch: last, all, each, an index, a span, or several.", min_length=1
+    )
+    metric: str = option("logit_diff", "The metric.")
+    direction: Literal["denoise", "noise"] = option(
+        "denoise", "Write the clean activation into the corrupt run, or the reverse."
+    )
+    against: Literal["corrupt", "knockout"] = option("corrupt", "What the corrupt run is.")
+    layers: Listed[int] = option((), "The layers to sweep. Default: all.")
+
+    tables = (Patch, Baseline)
+    views = (
+        View(
+            "patching_summary",
+            "The mean effect of each patch, per subset.",
+            f"""SELECT p.run_id, subset, site, layer, head, neuron, p.position, layout,
+                CASE WHEN p.position = 'each' THEN p.token_index END AS token_index,
+                count(value) AS n, avg(value) AS mean, stddev_samp(value) / sqrt(count(value)) AS stderr,
+                avg(value - unpatched) / ({_GAP}) AS effect,
+                stddev_samp(value - unpatched) / sqrt(count(value)) / abs({_GAP}) AS effect_stderr
+            FROM patching p JOIN patching_baselines b
+                ON p.run_id = b.run_id AND p.example_id = b.example_id AND p.position = b.position
+                AND coalesce(b.token_index = p.token_index, true)
+            GROUP BY ALL""",
+            layout="For `each`: the length and spans of the prompts in this row.",
+            effect="A ratio of means: 0 is no change, 1 the whole gap between clean and corrupt. Null if there is no gap.",
+            effect_stderr="The standard error of the mean change, over the gap.",
+        ),
+        View(
+            "patching_printed_scores",
+            "The decision score as Dutta et al. print it.",
+            "SELECT run_id, subset, layer, head, position, effect, 1 / nullif(1 - effect, 0) AS score FROM patching_summary",
+            score="1 / (1 - effect). It diverges as the effect nears 1.",
+        ),
+    )
+    headline = """SELECT subset, layer, head, neuron, position, token_index, n, mean, effect, effect_stderr
+        FROM patching_summary WHERE run_id = $run ORDER BY abs(effect) DESC, layer, head LIMIT 10"""
+
+    def prepare(self, context: Context) -> Any:
+        places = [(self.site, "all" if position == "each" else position) for position in self.positions]
+        return self.references(context, places if self.against == "knockout" else [])
+
+    def run(self, model: Model, prompts: list[Prompt]) -> Results:
+        for position in dict.fromkeys(self.positions):
+            if position != "each":
+                yield from self._sweep(model, prompts, position, [position])
+                continue
+            check_cells(sum(len(prompt.tokens) for prompt in prompts) * len(model.each(Edit(self.site), self.layers)))
+            for group in grouped(len(prompt.tokens) for prompt in prompts):
+                alike, tokens = [prompts[e] for e in group], list(range(len(prompts[group[0]].tokens)))
+                for places in [tokens] if self.against == "corrupt" else [[token] for token in tokens]:
+                    yield from self._sweep(model, alike, position, places)
+
+    def _sweep(self, model: Model, clean: list[Prompt], position: str, places: list[Any]) -> Results:
+        """Patch every component at each of `places`."""
+        is_each, denoise, knockout = position == "each", self.direction == "denoise", []
+        if self.against == "corrupt":
+            corrupt = [prompt.corrupt for prompt in clean]
+            for prompt in clean if is_each else ():
+                check_same_length(prompt, prompt.corrupt)
+            damage = [Edit(self.site, value=corrupt)]
+        else:
+            corrupt = clean
+            damage = knockout = self.replacer(model, clean, self.site, "all" if is_each else position)(None)
+            if is_each:
+                damage = knockout = [_at_token(edit, places[0], len(clean[0].tokens)) for edit in knockout]
+        patches = [Edit(self.site, value=clean)] if denoise else damage
+        variants = [
+            variant
+            for at in places
+            for variant in zip(*(model.each(replace(edit, at=at), self.layers) for edit in patches), strict=True)
+        ]
+        runs = [(clean, []), (corrupt, knockout)]
+        (other, other_edits), (target, base) = runs if denoise else runs[::-1]
+        goal = model.score(other, self.metric, other_edits)
+        sweep = model.sweep(target, variants, self.metric, base)
+        if not knockout:  # Equal prompts have no gap, whatever rounding says.
+            same = torch.tensor([a.tokens == b.tokens for a, b in zip(clean, corrupt, strict=True)], device=goal.device)
+            goal = torch.where(same, sweep.baseline, goal)
+
+        if is_each:
+            token_index = np.repeat(places, len(variants) // len(places))
+        else:
+            token_index = np.array([at[0] if len(at := p.positions(position)) == 1 else None for p in target])[:, None]
+        yield Patch.columns(
+            **sweep.columns("layer", "head", "neuron"), site=self.site, position=position, token_index=token_index
+        )
+        yield Baseline.columns(
+            example_id=example_ids(clean),
+            subset=[prompt.example.subset for prompt in clean],
+            position=position,
+            token_index=places[0] if is_each and knockout else None,
+            layout=[_layout(prompt) if is_each else None for prompt in clean],
+            clean=goal if denoise else sweep.baseline,
+            corrupt=sweep.baseline if denoise else goal,
+            unpatched=sweep.baseline,
+        )
+
+    def finish(self, context: Context) -> Results:
+        query = f"SELECT subset, position FROM patching_baselines WHERE run_id = $run GROUP BY subset, position, layout, token_index HAVING ({_GAP}) IS NULL"
+        for subset, position in context.sql(query).unique().head(5).rows():
+            where = f"at {position}" + (f" in subset {subset}" if subset else "")
+            print(
+                f"Clean and corrupt runs give the same {self.metric} {where}, so the effect is null.", file=sys.stderr
+            )
+        return ()
+
+    @staticmethod
+    def plot(run: Run, figure: Figure) -> None:
+        from patchlens.figures import heatmaps, plot_default
+
+        summary = run.frame("patching_summary")
+        if summary["token_index"].null_count() < summary.height:
+            summary = run.sql(
+                """SELECT subset, dense_rank() OVER (ORDER BY layout) AS layout, layer, token_index,
+                    arg_max(effect, abs(effect)) AS strongest_effect
+                FROM patching_summary p WHERE run_id = $run AND position = 'each' GROUP BY subset, p.layout, layer, token_index"""
+            )
+            heatmaps(
+                summary,
+                figure,
+                "token_index",
+                "layer",
+                "strongest_effect",
+                "subset",
+                "layout",
+                size=(3.2, 2.8),
+                columns=4,
+            )
+        else:
+            plot_default(summary, figure, "effect", "subset", "position")
+
+
+def _at_token(edit: Edit, token: int, length: int) -> Edit:
+    """An edit of all positions, narrowed to one."""
+    value: Any = edit.value
+    if hasattr(value, "values") and value.values.shape[2] > 1:
+        value = replace(value, values=value.values[:, :, [token - length]], positions=())
+    return replace(edit, at=token, value=value)
+
+
+def _layout(prompt: Prompt) -> str:
+    spans = " ".join(f"{name}={at[0]}:{at[-1] + 1}" for name, at in sorted(prompt.spans.items()) if at)
+    return f"{len(prompt.tokens)} tokens {spans}".strip()

@@ -1,0 +1,75 @@
+"""Fits many probes at once. Features are [probe, example, feature], already scaled."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, mse_loss
+
+MLP_WIDTHS = (128, 64, 32)
+_RIDGE = 1e-4
+
+
+def standardize(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    """Scale by the training examples alone. A feature that only rounding varies is left at zero."""
+    mean, spread = train.mean(-2, keepdim=True), train.std(-2, keepdim=True, correction=0)
+    spread = spread.where(spread > 1e-5 * mean.abs() + 1e-12, torch.inf)
+    return (train - mean).div_(spread), (test - mean).div_(spread)
+
+
+def least_squares(x: Tensor, targets: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    """Ridge regression for [labelling, example] targets. Returns [labelling, probe, example] on both sets."""
+    x64, y = x.double(), targets.double().T
+    dual = x.shape[1] < x.shape[2]
+    gram = x64 @ x64.mT if dual else x64.mT @ x64
+    gram.diagonal(dim1=1, dim2=2).add_(_RIDGE * x.shape[1])
+    weights = (
+        x64.mT @ torch.linalg.solve(gram, y.expand(len(x), -1, -1)) if dual else torch.linalg.solve(gram, x64.mT @ y)
+    )
+    return (x @ weights.float()).permute(2, 0, 1), (test @ weights.float()).permute(2, 0, 1)
+
+
+def descend(
+    x: Tensor,
+    targets: Tensor,
+    test: Tensor,
+    *,
+    classes: int,
+    hidden: tuple[int, ...],
+    epochs: int,
+    rate: float,
+    batch: int,
+    seed: int,
+) -> tuple[Tensor, Tensor]:
+    """The same by Adam, for a ReLU network. With `classes`, the targets and predictions are class numbers.
+
+    Every probe starts from the same weights and sees the same batches, so its result does not depend on its group.
+    """
+    generator, labellings = torch.Generator().manual_seed(seed), len(targets)
+    layers = []
+    for inputs, outputs in pairwise((x.shape[-1], *hidden, classes or 1)):
+        start = (torch.rand(inputs + 1, outputs, generator=generator).to(x.device) * 2 - 1) / inputs**0.5
+        layers.append([part.repeat(labellings, len(x), 1, 1).requires_grad_() for part in (start[:-1], start[-1:])])
+
+    def predict(features: Tensor) -> Tensor:
+        (weight, bias), *rest = layers
+        out = torch.stack([features @ one for one in weight.unbind()]) + bias
+        for weight, bias in rest:
+            out = out.relu() @ weight + bias
+        return out
+
+    optimizer = torch.optim.Adam([part for layer in layers for part in layer], rate, fused=True)
+    with torch.enable_grad():
+        for _ in range(epochs):
+            for rows in torch.randperm(x.shape[1], generator=generator).to(x.device).split(batch):
+                out, wanted = predict(x[:, rows]), targets[:, None, rows].expand(-1, len(x), -1)
+                if classes:
+                    loss = cross_entropy(out.flatten(0, 2), wanted.flatten(), reduction="sum")
+                else:
+                    loss = mse_loss(out[..., 0], wanted, reduction="sum")
+                optimizer.zero_grad()
+                (loss / len(rows)).backward()
+                optimizer.step()
+    with torch.no_grad():
+        seen, unseen = (predict(side).argmax(-1) if classes else predict(side)[..., 0] for side in (x, test))
+    return seen, unseen

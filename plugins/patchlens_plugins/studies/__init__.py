@@ -1,0 +1,1 @@
+"""Built-in studies. They reach methods by registered name."""

@@ -1,0 +1,65 @@
+"""Dutta et al. 2024, "How to think step-by-step", on any causal language model."""
+
+from typing import Any
+
+from patchlens import Lab, Report, Run, Study, option
+from patchlens_plugins.studies import cot_queries as queries
+
+_SIZES = {
+    "quick": {"n": 20, "induction_n": 6, "pairs": 720, "probe_epochs": 20},
+    "paper": {"n": 400, "induction_n": 100, "pairs": 37_596, "probe_epochs": 120},
+}
+
+
+class Cot(Study):
+    """The chain-of-thought paper: which heads do each subtask, where tokens mix, and how answers reach the output."""
+
+    default_model = "HuggingFaceTB/SmolLM2-135M"
+
+    n: int | None = option(None, "Problems. Default: 20, or 400 at paper scale.", ge=2)
+    induction_n: int | None = option(None, "Problems for the costly induction sweep. Default: 6, or 100.", ge=1)
+    pairs: int | None = option(None, "Word pairs per number of shots, for probes. Default: 720, or 37,596.", ge=18)
+    probe_epochs: int | None = option(None, "Epochs of each probe. Default: 20, or 120.", ge=1)
+    shots: int = option(6, "Solved problems before each question.", ge=0)
+    correct_only: bool = option(True, "Analyse only the examples that the model gets right.")
+    knockout_at: str = option("last", "Where pruned heads stay ablated for the lens and the trees: last or all.")
+
+    def run(self, lab: Lab) -> Report:
+        from patchlens_plugins.studies.cot_report import write
+
+        size = {name: getattr(self, name) or default for name, default in _SIZES[self.scale].items()}
+        half, runs = size["n"] // 2, dict[str, Run]()
+
+        def step(name: str, method: str, params: dict[str, Any], **task: Any) -> None:
+            params = {"correct_only": self.correct_only, **params}
+            runs[name] = lab.run(
+                method,
+                task="prontoqa",
+                params=params,
+                task_options={"n": size["n"], "shots": self.shots, **task},
+                step=name,
+            )
+
+        step("accuracy", "evaluate", {"correct_only": False})
+        step("accuracy-false", "evaluate", {"correct_only": False}, ontology="false")
+        step("decision", "patching", {"against": "knockout", "positions": "last", "metric": "prob"})
+        step("attention", "attention", {"keys": "source,few_shot,question,generated", "patterns": "mean"})
+        induction = {"against": "knockout", "positions": "B1,B2,C", "metric": "kl"}
+        step("induction", "patching", induction, n=min(size["induction_n"], half), subtasks="5,9")
+
+        # Heads are ranked on the first half of the problems, and the rankings are measured on the second.
+        orders, held_out = queries.orders(runs, half), {"n": size["n"] - half, "start": half}
+        growing = {"mode": "growing", "heads": orders, "random_order": True, "metric": "accuracy"}
+        step("pruning", "ablation", growing, **held_out)
+        if not lab.sql(kept := queries.kept_by_kind(orders, runs["pruning"])).is_empty():
+            step("overlap", "ablation", {"mode": "complement", "heads": kept, "metric": "accuracy"}, **held_out)
+
+        pruned = {"knockout": queries.pruned(orders, runs["pruning"]), "knockout_at": self.knockout_at}
+        step("lens", "logit-lens", {"site": "result", "abidance": True, **pruned})
+        step("flow", "flow", pruned)
+
+        probes = {"label": "relation", "site": "resid_pre", "positions": "first,second", "probe": "linear,mlp"}
+        probes |= {"epochs": size["probe_epochs"], "learning_rate": 5e-5 if self.scale == "paper" else 3e-3}  # type: ignore[dict-item]
+        pairs = {"n": size["pairs"], "shots": list(range(min(4, self.shots) + 1))}
+        runs["probes"] = lab.run("probing", task="prontoqa-pairs", params=probes, task_options=pairs, step="probes")
+        return write(lab, runs, self.correct_only, self.knockout_at)

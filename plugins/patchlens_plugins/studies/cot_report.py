@@ -1,0 +1,228 @@
+"""The cot study's report: counterparts of the paper's figures, each drawn from one query."""
+
+from collections.abc import Callable, Mapping
+
+import polars as pl
+
+from patchlens import Lab, Report, Run, Section
+from patchlens.figures import Figure, facets, heatmaps, lines, panels, text
+from patchlens_plugins.drawing import draw_tree
+from patchlens_plugins.studies import cot_queries as queries
+from patchlens_plugins.studies.cot_findings import findings
+
+_REGION_MARKS = {
+    "few_shot": ("tab:orange", "s", 70),
+    "question": ("tab:blue", "o", 36),
+    "generated": ("tab:red", ".", 20),
+}
+
+
+def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: str) -> Report:
+    ids = {name: f"run_id = '{run.run_id}'" for name, run in runs.items()}
+    info = runs["accuracy"].info
+    heads = info["n_layers"] * info["n_heads"]
+    weights = " Random weights." if info["model_options"].get("weights") == "random" else ""
+    pruned = f"On the pruned model of Table 1, with its heads ablated at {'the last token' if knockout_at == 'last' else knockout_at}."
+
+    def section(
+        title: str, caption: str, step: str, sql: str, draw: Callable[[pl.DataFrame, Figure], None] | None = None
+    ) -> Section:
+        count, problems = (0, 0)
+        if step in runs:
+            count, problems = (
+                runs[step].sql("SELECT count(*), count(DISTINCT problem) FROM examples WHERE run_id = $run").row(0)
+            )
+        return Section(title, caption + weights, f"{count} examples from {problems} problems.", sql, draw)
+
+    def by_head(value: str, *by: str, shared: bool = True) -> Callable[[pl.DataFrame, Figure], None]:
+        return lambda frame, figure: heatmaps(frame, figure, "head", "layer", value, *by, shared=shared)
+
+    def tree(number: int, subtask: int) -> Section:
+        sql = f"""FROM flow_nodes WHERE {ids["flow"]} AND example_id = (
+            SELECT example_id FROM flow_trees JOIN examples USING (run_id, example_id)
+            WHERE {ids["flow"]} AND subset = '{subtask}' AND nodes > 0 ORDER BY abs(nodes - 12), example_id LIMIT 1)"""
+        caption = f"Each head, the token it writes, the position and token it attends to, and what the residual holds there. {pruned}"
+        return Section(
+            f"Figure {number}. A flow tree for subtask {subtask}",
+            caption + weights,
+            "The one example whose tree is nearest 12 nodes.",
+            sql,
+            draw_tree,
+        )
+
+    def tokens(title: str, caption: str, spans: str) -> Section:
+        sql = f"""WITH one AS (FROM examples WHERE {ids["attention"]} ORDER BY subset::INT, example_id LIMIT 1)
+            SELECT span, key_index, tokens[key_index + 1] AS token, weight
+            FROM attention_patterns JOIN one USING (run_id, example_id), unnest({spans}) s(span)
+            WHERE key_index IN (spans->span)::INT[] AND key_index > 0 ORDER BY key_index"""
+        return Section(
+            title,
+            f"{caption} Token 0, on which heads rest, is left out.{weights}",
+            "One example, of the earliest subtask.",
+            sql,
+            _draw_tokens,
+        )
+
+    sections = [
+        section(
+            "Accuracy per subtask",
+            "Top-token accuracy given the right chain so far. `whole_chain` is the share of problems whose whole chain and verdict "
+            "are right under greedy decoding. Published for Llama-2 7B: 35.9% on fictional and 52.5% on false ontologies.",
+            "accuracy",
+            f"""SELECT task_options->>'ontology' AS ontology, subset::INT AS subtask, n, accuracy, completion_accuracy AS whole_chain
+            FROM evaluation_summary JOIN runs USING (run_id) WHERE {ids["accuracy"]} OR {ids["accuracy-false"]} ORDER BY ALL""",
+            _draw_accuracy,
+        ),
+        section(
+            "Decision scores",
+            "All heads are mean-ablated at the last token, and one is restored: the share of the answer's probability that returns. "
+            "Each panel has its own scale.",
+            "decision",
+            f"SELECT subset AS subtask, layer, head, effect FROM patching_summary WHERE {ids['decision']}",
+            by_head("effect", "subtask", shared=False),
+        ),
+        section(
+            "Copy scores",
+            "Attention from the last token to the answer's source in the question, on the copy subtasks.",
+            "attention",
+            f"""SELECT subset AS subtask, layer, head, mean AS attention FROM attention_summary
+            WHERE {ids["attention"]} AND key = 'source' AND subset IN ('1', '3', '7')""",
+            by_head("attention", "subtask"),
+        ),
+        section(
+            "Induction scores",
+            "All heads are mean-ablated at B1, B2 or C, and one is restored: the share of the KL divergence that goes, averaged over the three.",
+            "induction",
+            queries.induction_scores(runs["induction"]),
+            by_head("score"),
+        ),
+        section(
+            "Figure 2. The heads of one kind, on every subtask",
+            "Only the heads that one kind of subtask needs for 90% of its accuracy are kept. `only` keeps those that no other kind needs, "
+            "and has no panel if there are none.",
+            "overlap",
+            f"""SELECT set_name AS kept, subset::INT AS subtask, relative AS relative_accuracy, 1 - size / {heads} AS share_of_heads
+            FROM ablation_summary WHERE {ids.get("overlap", "false")} ORDER BY ALL""",
+            _draw_overlap,
+        ),
+        section(
+            "Figure 3. Accuracy as heads are pruned",
+            "Heads are mean-ablated at the last token, least important first. `median`: by distance from the median of the subtask's "
+            "decision score. `paper`: by distance from the mean of the induction score. Ranked on other problems than those measured.",
+            "pruning",
+            f"""SELECT subset AS subtask, set_name AS "order", size AS heads_removed, relative AS relative_accuracy
+            FROM ablation_summary WHERE {ids["pruning"]} AND set_name IN ('median', 'paper', 'random')""",
+            _curves("heads_removed", "relative_accuracy", "order", "subtask"),
+        ),
+        section(
+            "Table 1. The most heads that can go",
+            f"The largest set, of {heads} heads, that keeps 90% of accuracy. For Llama-2 7B the paper gives 475 to 663 of 1,024.",
+            "pruning",
+            f"""SELECT subset::INT AS subtask, max(n) AS examples, max(size) FILTER (set_name = 'median') AS removed,
+                max(relative) FILTER (set_name = 'median') AS relative_accuracy,
+                max(size) FILTER (set_name = 'paper') AS in_the_papers_order, max(size) FILTER (set_name = 'random') AS in_random_order
+            FROM ({queries.largest_sets(runs["pruning"])}) GROUP BY ALL ORDER BY ALL""",
+        ),
+        section(
+            "Figure 4. Token mixing",
+            "Test accuracy in telling related, negated and unrelated words apart from their two residuals, before each layer. "
+            "Layer 0 is the embedding, chance is 1/3, and the control is trained on shuffled labels.",
+            "probes",
+            f"""SELECT probe, subset AS shots, layer, score AS accuracy FROM probes WHERE {ids["probes"]}
+            UNION ALL SELECT probe, 'control', layer, avg(control) FROM probes WHERE {ids["probes"]} GROUP BY ALL""",
+            _curves("layer", "accuracy", "shots", "probe", size=(4.8, 3.4)),
+        ),
+        section(
+            "Figure 5. Context abidance",
+            f"The share of tokens, in the question and the chain, at which a head's top token makes a bigram of the prompt. {pruned}",
+            "lens",
+            f"SELECT subset AS subtask, layer, head, abidance FROM context_abidance_summary WHERE {ids['lens']}",
+            by_head("abidance", "subtask"),
+        ),
+        section(
+            "Figure 6. Answer writers",
+            f"The answer's probability in a head's output where it is the top token, and 0 elsewhere, averaged over examples. {pruned}",
+            "lens",
+            f"""SELECT subset AS subtask, layer, head, avg(answer_prob * (answer_rank = 0)::INT) AS probability
+            FROM logit_lens JOIN examples USING (run_id, example_id) WHERE {ids["lens"]} GROUP BY ALL""",
+            by_head("probability", "subtask"),
+        ),
+        section(
+            "Figure 7. Where the answer is collected",
+            f"Heads of the flow trees that attend most to an occurrence of the answer, by the region in which it lies. {pruned}",
+            "flow",
+            f"SELECT subset AS subtask, region, layer, head, n FROM answer_sources WHERE {ids['flow']}",
+            lambda frame, figure: _draw_sources(frame, figure, info["n_layers"], info["n_heads"]),
+        ),
+        tokens(
+            "Figure 9. Attention over the question",
+            "The last token's attention, averaged over all heads.",
+            "['question']",
+        ),
+        tokens(
+            "Figures 10 to 12. Attention over the shots",
+            "The same, for each shot.",
+            "list_filter(json_keys(spans), lambda k: k LIKE 'shot%')",
+        ),
+        tree(13, 1),
+        tree(14, 5),
+        section(
+            "Sizes of the trees",
+            "Examples without an answer writer have no tree. A tree is cut if a cap left a head out.",
+            "flow",
+            f"SELECT subset::INT AS subtask, * EXCLUDE (run_id, subset) FROM flow_summary WHERE {ids['flow']} ORDER BY 1",
+        ),
+    ]
+    intro = (
+        f"The analyses of Dutta et al. (2024) on {info['model']}: {info['n_layers']} layers of {info['n_heads']} heads, in {info['dtype']}.{weights} "
+        f"After the accuracies, they use {'only the examples that the model gets right' if correct_only else 'all examples'}. "
+        "Intervals are 95%, and treat examples as independent, though those of one problem share their text. "
+        f"Rounding moves logits by about {runs['decision'].info['audit_error'] or 0:.1g}."
+    )
+    return Report(f"How to think step-by-step: {info['model']}", intro, sections, findings(runs))
+
+
+def _curves(
+    x: str, y: str, line: str, panel_by: str, size: tuple[float, float] = (2.4, 2.3)
+) -> Callable[[pl.DataFrame, Figure], None]:
+    def draw(frame: pl.DataFrame, figure: Figure) -> None:
+        for i, (panel, part) in enumerate(facets(frame, figure, panel_by, size=size, sharey=True)):
+            lines(panel, part, x, y, line, legend=False)
+            if not i:
+                figure.legend(loc="outside lower center", ncols=6, title=line, frameon=False)
+
+    return draw
+
+
+def _draw_accuracy(frame: pl.DataFrame, figure: Figure) -> None:
+    for panel, part in facets(frame, figure, "ontology", size=(4.8, 3), sharey=True):
+        bars = panel.bar([*map(str, part["subtask"]), "whole\nchain"], [*part["accuracy"], part["whole_chain"].max()])
+        panel.bar_label(bars, fmt="%.2f", fontsize=7)
+        panel.set(xlabel="subtask", ylabel="accuracy", ylim=(0, 1.08))
+
+
+def _draw_overlap(frame: pl.DataFrame, figure: Figure) -> None:
+    for i, (panel, part) in enumerate(facets(frame, figure, "kept", size=(4.6, 2.0), columns=2, sharey=True)):
+        for shift, column in ((-0.2, "relative_accuracy"), (0.2, "share_of_heads")):
+            panel.bar(
+                part["subtask"] + shift, part[column].fill_null(0), 0.4, label=None if i else column.replace("_", " ")
+            )
+        panel.set(xticks=part["subtask"], xlabel="subtask")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+
+
+def _draw_sources(frame: pl.DataFrame, figure: Figure, layers: int, heads: int) -> None:
+    for i, (panel, part) in enumerate(facets(frame, figure, "subtask")):
+        for region, (colour, marker, size) in _REGION_MARKS.items():
+            cells = part.filter(region=region)
+            panel.scatter(cells["head"], cells["layer"], size, colour, marker=marker, label=None if i else region)
+        panel.set(xlim=(-1, heads), ylim=(-1, layers), xlabel="head", ylabel="layer")
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+
+
+def _draw_tokens(frame: pl.DataFrame, figure: Figure) -> None:
+    parts = frame.partition_by("span", maintain_order=True)
+    for panel, part in zip(panels(figure, len(parts), (11.5, 1.9), columns=1), parts, strict=True):
+        panel.bar(range(part.height), part["weight"])
+        panel.set_xticks(range(part.height), [text(token) for token in part["token"]], rotation=90, fontsize=7)
+        panel.set(ylabel=part["span"][0], xlim=(-1, part.height))

@@ -1,0 +1,1 @@
+"""PrOntoQA: ontologies, chains of thought, and the subtasks within them."""

@@ -1,0 +1,70 @@
+"""Other people's PrOntoQA files: the upstream generator's, Logic-LM's, and a plain list."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from patchlens import PatchlensError
+from patchlens_tasks.prontoqa.problem import Problem, parse, sentences
+from patchlens_tasks.text import read_text
+
+
+def read_problems(path: Path, start: int, count: int) -> list[tuple[str, Problem]]:
+    text = read_text(path)
+    try:
+        data = (
+            [json.loads(line) for line in text.split("\n") if line.strip()]
+            if path.suffix == ".jsonl"
+            else json.loads(text)
+        )
+    except ValueError as error:
+        raise PatchlensError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(data, dict | list):
+        raise PatchlensError(f"{path} must hold a list of problems, or an object of them.")
+    problems = []
+    for key, entry in list(data.items() if isinstance(data, dict) else enumerate(data))[start : start + count]:
+        try:
+            problems.append((str(entry.get("id", key)), _problem(entry)))
+        except KeyError as error:
+            raise PatchlensError(f"{path}, entry {key}: the field {error} is missing.") from None
+        except (PatchlensError, TypeError, AttributeError) as error:
+            raise PatchlensError(f"{path}, entry {key} is no PrOntoQA problem: {error}") from None
+    return problems
+
+
+def _problem(entry: dict[str, Any], shots: tuple[Problem, ...] = ()) -> Problem:
+    if "test_example" in entry:
+        given = tuple(_problem(shot) for key, shot in entry.items() if key.startswith("in_context_example"))
+        return _problem(entry["test_example"], given)
+    if "explanation" in entry:
+        options = {option[0]: option[2:] for option in entry["options"]}
+        facts, query, chain = entry["context"], entry["question"], " ".join(entry["explanation"])
+        verdict = options.get(entry["answer"], entry["answer"])
+    elif "chain_of_thought" in entry:
+        facts, query, chain, verdict = (
+            entry["question"],
+            entry["query"],
+            " ".join(entry["chain_of_thought"]),
+            entry["answer"],
+        )
+    else:
+        ending = re.search(r"\b(true|false)\W*$", entry["answer"], re.IGNORECASE)
+        facts, query, chain = entry["question"], entry["query"], entry["answer"][: ending and ending.start()]
+        verdict = entry.get("label", ending[1]) if ending else entry["label"]
+        if ending and _truth(ending[1]) != _truth(verdict):
+            raise PatchlensError(f"its answer ends in {ending[1]}, but its label is {verdict}.")
+    statement = sentences(re.split(r"[:?]", query)[-1].rstrip(". ") + ".")[:1]
+    problem = Problem(sentences(facts.rstrip(". ") + "."), "".join(statement), sentences(chain), _truth(verdict), shots)
+    for sentence in (*problem.facts, problem.query, *problem.chain):
+        parse(sentence)
+    if problem.hops < 1 or len(problem.chain) % 2 == 0:
+        raise PatchlensError("its chain must be a fact, and then pairs of a rule and what follows from it.")
+    return problem
+
+
+def _truth(verdict: object) -> bool:
+    word = str(verdict).strip().lower()
+    if word not in ("true", "false", "1", "0"):
+        raise PatchlensError(f"its verdict {verdict!r} is neither True nor False.")
+    return word in ("true", "1")
