@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, get_args
 
 from patchlens.contracts.method import Context, Method, Producer, Trainer
 from patchlens.contracts.options import Plugin, Resolved
@@ -108,7 +108,9 @@ class Lab:
         cls: type[P] = self.registry.get(kind, plugin) if isinstance(plugin, str) else plugin
         values = dict(options or {})
         for name in values.keys() & cls.model_fields.keys():
-            for mark in cls.model_fields[name].metadata:
+            field = cls.model_fields[name]
+            optional = [mark for choice in get_args(field.annotation) for mark in get_args(choice)]
+            for mark in (*field.metadata, *optional):
                 if isinstance(mark, Resolved):
                     values[name] = mark.resolve(values[name], self)
         if issubclass(cls, Producer) and cls not in self.registry.all(kind).values():

@@ -54,7 +54,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         sql = f"""WITH one AS (FROM examples WHERE {ids["attention"]} ORDER BY subset::INT, example_id LIMIT 1)
             SELECT span, key_index, tokens[key_index + 1] AS token, weight
             FROM attention_patterns JOIN one USING (run_id, example_id), unnest({spans}) s(span)
-            WHERE key_index IN (spans->span)::INT[] AND key_index > 0 ORDER BY key_index"""
+            WHERE list_contains(json_extract(spans, span)::INT[], key_index) AND key_index > 0 ORDER BY key_index"""
         return Section(
             title,
             f"{caption} Token 0, on which heads rest, is left out.{weights}",
