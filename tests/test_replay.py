@@ -11,7 +11,21 @@ from patchlens import Edit, PatchlensError, Read
 from patchlens.engine import attention, executor, kernels
 from support import FAMILIES, close, family_model
 
-SITES = ["embed", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out", "mlp_post", "q", "k", "v", "z", "pattern", "result"]
+SITES = [
+    "embed",
+    "resid_pre",
+    "resid_mid",
+    "resid_post",
+    "attn_out",
+    "mlp_out",
+    "mlp_post",
+    "q",
+    "k",
+    "v",
+    "z",
+    "pattern",
+    "result",
+]
 
 
 def random_prompts(rng, model, count=4, longest=9):

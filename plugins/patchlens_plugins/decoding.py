@@ -12,7 +12,7 @@ class Decoded(NamedTuple):
     top: Tensor  # [..., k] tokens.
     top_logprob: Tensor
     logprob: Tensor  # Of the token asked about.
-    rank: Tensor  # How many tokens beat it.
+    rank: Tensor  # How many other tokens beat it or tie with it, as all do in a head that writes nothing.
 
 
 def decode(model: Model, x: Tensor, tokens: Tensor, *, k: int = 1, norm: bool = True) -> Decoded:
@@ -24,6 +24,6 @@ def decode(model: Model, x: Tensor, tokens: Tensor, *, k: int = 1, norm: bool = 
         logprobs = model.unembed(vectors, norm=norm).log_softmax(-1)
         best, top = logprobs.max(-1, keepdim=True) if k == 1 else logprobs.topk(min(k, logprobs.shape[-1]))
         own = logprobs.gather(-1, token)
-        parts.append((top, best[:, 0], own[:, 0], logprobs.gt_(own).sum(-1).long()))
+        parts.append((top, best[:, 0], own[:, 0], logprobs.ge_(own).sum(-1).long() - 1))
     top, *rest = (torch.cat(column) for column in zip(*parts, strict=True))
     return Decoded(top.view(*lead, -1), *(column.view(lead) for column in rest))

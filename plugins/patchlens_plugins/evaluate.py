@@ -21,7 +21,7 @@ class Evaluation(Row):
     top_token: str = required("The most likely next token.")
     correct: bool = required("Whether that is the answer's first token.")
     answer_prob: float = required("The probability of the answer's first token.")
-    answer_rank: int = required("How many tokens are more likely than it.")
+    answer_rank: int = required("How many other tokens are at least as likely.")
     completion_correct: bool | None = required("Whether greedy decoding gives the whole completion, if there is one.")
     value: float = required("The chosen metric.")
 

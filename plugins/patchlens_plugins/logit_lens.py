@@ -34,7 +34,7 @@ class Reading(Row):
     top_prob: float = required("Its probability.")
     top_tokens: list[str] | None = required("The `top_k` tokens, best first, if more than one was asked for.")
     answer_prob: float | None = required("The probability of the answer's first token.")
-    answer_rank: int | None = required("How many tokens beat the answer: 0 if it is the top token.")
+    answer_rank: int | None = required("How many other tokens beat or tie the answer: 0 if it is the top token.")
 
 
 class Abidance(Row):

@@ -44,7 +44,7 @@ class PathPatching(Method):
     """Give each head its output on the corrupt prompt, while all other heads keep their clean outputs and MLPs react.
 
     With no receivers, that is its direct effect on the logits. With receivers, what this does to their inputs is then
-    patched into a clean run.
+    patched into a clean run. Receivers are query heads: with grouped queries, `k` and `v` are those of their group.
     """
 
     receivers: Components | None = option(None, "Heads, as `9.6,10.0` or a query. Default: the logits.")
@@ -99,8 +99,12 @@ class PathPatching(Method):
         senders = model.each(Edit("z", at=at, value=[prompt.corrupt for prompt in prompts]), range(layers[-1]))
         reads = [Read(site, at, layers) for site in dict.fromkeys(self.inputs)]
         _, *received = model.read_variants(prompts, senders, reads, base=[Edit("z", at=at, value=prompts)])
-        units = [(receiver.layer, receiver.index) for receiver in self.receivers or ()]
-        variants = [[Edit(one.site, at=at, value=one, units=units) for one in inputs] for inputs in received]
+        sharing = {read.site: model.n_heads // model.site(read.site).shape[0] for read in reads}
+        units = {
+            site: [(r.layer, r.index and r.index // count) for r in self.receivers or ()]
+            for site, count in sharing.items()
+        }
+        variants = [[Edit(one.site, at=at, value=one, units=units[one.site]) for one in inputs] for inputs in received]
         sweep = model.sweep(prompts, variants, self.metric)
         return Sweep(sweep.values, sweep.baseline, prompts, senders)
 

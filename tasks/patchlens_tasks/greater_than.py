@@ -10,7 +10,28 @@ from torch import Tensor
 from patchlens import Example, Output, PatchlensError, Task, option
 from patchlens_tasks.ioi import fill
 
-_EVENTS = ["war", "siege", "famine", "drought", "reign", "voyage", "dispute", "alliance", "occupation", "rebellion", "expedition", "feud", "truce", "blockade", "partnership", "dynasty", "plague", "campaign", "construction", "marriage"]
+_EVENTS = [
+    "war",
+    "siege",
+    "famine",
+    "drought",
+    "reign",
+    "voyage",
+    "dispute",
+    "alliance",
+    "occupation",
+    "rebellion",
+    "expedition",
+    "feud",
+    "truce",
+    "blockade",
+    "partnership",
+    "dynasty",
+    "plague",
+    "campaign",
+    "construction",
+    "marriage",
+]
 # GPT-2 splits each of these years into its century and its last two digits.
 _YEARS = list(product((16, 17), range(2, 99)))
 

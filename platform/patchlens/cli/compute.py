@@ -33,7 +33,11 @@ def run(
         model_options=c.pairs(model_options),
         task_options=c.pairs(task_options),
         force=force,
-        store=store, device=device, plugins=plugins or (), ray=ray, workers=workers,
+        store=store,
+        device=device,
+        plugins=plugins or (),
+        ray=ray,
+        workers=workers,
     )
     c.print_headline(done)
 
@@ -59,7 +63,11 @@ def study(
         params=c.pairs([*(params or ()), *([f"scale={scale}"] if scale else ())]),
         model=model,
         model_options=c.pairs(model_options),
-        store=store, device=device, plugins=plugins or (), ray=ray, workers=workers,
+        store=store,
+        device=device,
+        plugins=plugins or (),
+        ray=ray,
+        workers=workers,
     )
     print(report)
 
@@ -83,6 +91,8 @@ def train(
         trainer=trainer,
         params=c.pairs([*(params or ()), *([] if epochs is None else [f"epochs={epochs}"])]),
         task_options=c.pairs(task_options),
-        store=store, device=device, plugins=plugins or (),
+        store=store,
+        device=device,
+        plugins=plugins or (),
     )
     c.print_headline(done)

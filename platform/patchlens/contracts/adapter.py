@@ -33,7 +33,10 @@ def standard_sites(d_model: int, n_heads: int, n_kv_heads: int, d_head: int, d_m
     stream, query, key = Site((d_model,)), Site((n_heads, d_head), "head"), Site((n_kv_heads, d_head), "head")
     return {
         **dict.fromkeys(("embed", "resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out"), stream),
-        "q": query, "k": key, "v": key, "z": query,
+        "q": query,
+        "k": key,
+        "v": key,
+        "z": query,
         "pattern": Site((n_heads, 1), "head"),
         "result": Site((n_heads, d_model), "head"),
         "mlp_post": Site((d_mlp,), "neuron"),

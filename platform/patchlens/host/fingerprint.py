@@ -83,12 +83,14 @@ def _code(thing: Any) -> list[str]:
     texts, waiting = {}, [name]
     while waiting:
         module = waiting.pop()
-        source = sources.source(module) or _not_yet_imported(root, module)
+        source = sources.source(module) or _on_disk(root, module)
         if module in texts or source is None:
             continue
         package = module if root.joinpath(*module.split(".")).is_dir() else module.rpartition(".")[0]
         texts[module], imports = _without_figures(source, package)
-        for other in imports:
+        for other, member in imports:
+            if member and _on_disk(root, f"{other}.{member}") is not None:
+                other = f"{other}.{member}"
             top = other.partition(".")[0]
             beside = is_loose and ((root / f"{top}.py").is_file() or (root / top).is_dir())
             if top != "patchlens" and (top == name.partition(".")[0] or (beside and root.name != "site-packages")):
@@ -96,13 +98,13 @@ def _code(thing: Any) -> list[str]:
     return sorted(texts.values())
 
 
-def _not_yet_imported(root: Path, module: str) -> bytes | None:
+def _on_disk(root: Path, module: str) -> bytes | None:
     path = root.joinpath(*module.split("."))
     return next((file.read_bytes() for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()), None)
 
 
 @lru_cache(maxsize=256)
-def _without_figures(source: bytes, package: str) -> tuple[str, list[str]]:
+def _without_figures(source: bytes, package: str) -> tuple[str, list[tuple[str, str | None]]]:
     """A module's code without comments, layout and the functions `plot` and `plot_*`; and what that code imports."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
@@ -115,13 +117,13 @@ def _without_figures(source: bytes, package: str) -> tuple[str, list[str]]:
     return ast.dump(tree), list(_imports(tree, package))
 
 
-def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+def _imports(tree: ast.AST, package: str) -> Iterator[tuple[str, str | None]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from ((alias.name, None) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+            yield from ((module, alias.name) for alias in node.names)
 
 
 def cache_folder() -> Path:

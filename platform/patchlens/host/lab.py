@@ -23,15 +23,15 @@ from patchlens.host import chunks
 from patchlens.host.fingerprint import fingerprint
 from patchlens.host.loading import ModelRequest, choose_device
 from patchlens.host.progress import progress, say
-from patchlens.host.recorder import Recorder
 from patchlens.host.registry import PluginLike, Registry
 from patchlens.host.stored import Run
-from patchlens_store import Store
 
 if TYPE_CHECKING:
     import polars as pl
 
+    from patchlens.host.recorder import Recorder
     from patchlens.host.workers import Workers
+    from patchlens_store import Store
 
 Options = Mapping[str, Any] | None
 P = TypeVar("P", bound=Plugin)
@@ -82,7 +82,14 @@ class Lab:
 
     @cached_property
     def store(self) -> Store:
+        from patchlens_store import Store  # Studies import this module, and a worker needs no DuckDB.
+
         return Store(self._store_path, create_missing=True)
+
+    def _record(self, producer: Producer, row: Mapping[str, Any]) -> Recorder:
+        from patchlens.host.recorder import Recorder
+
+        return Recorder(self.store, producer, row)
 
     @cached_property
     def _workers(self) -> Workers | None:
@@ -180,7 +187,7 @@ class Lab:
             row |= {"model": str(folder), "device": device, "n_chunks": chosen.stages()}
             row |= {"seed": getattr(chosen, "seed", None)}
             with (
-                Recorder(self.store, chosen, row) as recorder,
+                self._record(chosen, row) as recorder,
                 progress(f"train {made.name}", chosen.stages()) as advance,
             ):
                 started = time.perf_counter()
@@ -266,7 +273,7 @@ class Lab:
             row |= {"dtype": str(model.adapter.dtype).removeprefix("torch.")}
             row |= {"n_layers": model.n_layers, "n_heads": model.n_heads}
         workers = self._workers
-        with Recorder(self.store, method, row) as recorder:
+        with self._record(method, row) as recorder:
             stored = self.stored(recorder.run_id, type(method))
             examples = [example for part in parts for example in part]
             context = Context(cast(Model, model), cast(Task, task), examples, stored.sql, stored.tensor)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from patchlens.errors import unknown
-from patchlens_store import Store
 
 if TYPE_CHECKING:
     import polars as pl
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from patchlens.contracts.method import Producer
+    from patchlens_store import Store
 
 
 class Run:

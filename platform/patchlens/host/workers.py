@@ -70,6 +70,7 @@ class Workers:
             raise PatchlensError("--ray needs Ray. Install patchlens with its extra: pip install '.[ray]'") from None
         self._ray, self._registry, self._owns_ray = ray, registry, not ray.is_initialized()
         if self._owns_ray and address == "local":
+            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before.
             ray.init(
                 "local",
                 num_cpus=max(count or 1, torch.get_num_threads()),

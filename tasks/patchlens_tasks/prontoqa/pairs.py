@@ -8,7 +8,37 @@ from patchlens import Example, Listed, option
 from patchlens_tasks.prontoqa.generator import Generator
 from patchlens_tasks.prontoqa.problem import lay_out, locate
 
-_ONSETS = ["b", "bl", "br", "d", "dr", "f", "fl", "g", "gl", "gr", "j", "k", "kl", "l", "m", "n", "p", "pl", "r", "s", "sh", "sk", "sn", "t", "tr", "v", "w", "y", "z"]
+_ONSETS = [
+    "b",
+    "bl",
+    "br",
+    "d",
+    "dr",
+    "f",
+    "fl",
+    "g",
+    "gl",
+    "gr",
+    "j",
+    "k",
+    "kl",
+    "l",
+    "m",
+    "n",
+    "p",
+    "pl",
+    "r",
+    "s",
+    "sh",
+    "sk",
+    "sn",
+    "t",
+    "tr",
+    "v",
+    "w",
+    "y",
+    "z",
+]
 _NOUNS = [
     "".join(parts) for parts in product(_ONSETS, "aeiou", ("mp", "rp", "lp", "nk", "nd", "rg"), ("us", "in", "or"))
 ]

@@ -1,0 +1,153 @@
+"""The store, start-up, Ray, scaling, and each command's whole time."""
+
+import os
+import subprocess
+import sys
+
+import torch
+
+import common
+import patchlens
+from common import GPT2, PYTHIA, SMOL, agree, cli, cli_run, duration, header, row, timed
+from patchlens import Example, example_ids
+from patchlens.host.registry import Entry
+from patchlens_plugins.patching import Baseline, Patch, Patching
+
+# Each method, with options that suit the task ioi.
+METHODS = {
+    "evaluate": {},
+    "patching": {"positions": "last"},
+    "ablation": {"metric": "logit_diff"},
+    "path-patching": {},
+    "attribution": {},
+    "faithfulness": {"ranking": "3.1,4.2", "positions": "last"},
+    "logit-lens": {},
+    "logit-attribution": {},
+    "attention": {},
+    "flow": {},
+    "generate": {"max_tokens": 4},
+    "probing": {"label": "order", "epochs": 10},
+    "histogram": {},
+    "spectrum": {},
+}
+
+
+class Synthetic(Patching):
+    """Writes the rows of a sweep over 1,024 heads, without a model."""
+
+    name = "patching"
+    needs_model = False
+
+    def run(self, model, prompts):
+        layers, heads, values = torch.arange(32)[:, None], torch.arange(32), torch.randn(len(prompts), 32, 32)
+        shared = {"position": "last", "token_index": None}
+        yield Patch.columns(
+            example_id=example_ids(prompts, 3), site="z", layer=layers, head=heads, neuron=None, value=values, **shared
+        )
+        yield Baseline.columns(
+            example_id=example_ids(prompts), subset=None, layout=None, clean=1, corrupt=0, unpatched=0, **shared
+        )
+
+
+class Blank(patchlens.Task):
+    """Examples without content."""
+
+    chunk_size = 256
+
+    def examples(self):
+        return [Example(str(i), [0]) for i in range(4883)]
+
+
+def store():
+    with patchlens.Lab("large.duckdb") as lab:
+        lab.registry.entries["method"]["patching"] = Entry(Synthetic, "benchmark", loose=True)
+        seconds, runs = timed(lambda: [lab.run(Synthetic, task=Blank) for _ in range(10)])
+    count = patchlens.sql("SELECT count(*) FROM patching", store="large.duckdb").item()
+    query = f"FROM patching_summary WHERE run_id = '{runs[4].run_id}'"
+    python, summary = timed(patchlens.sql, query, store="large.duckdb")
+    assert summary["n"].to_list() == [4883] * 1024
+    header("Rows", "Inserted per second", "One run's summary, Python", "Through the CLI", "MiB")
+    command = cli("sql", query, "--format", "csv", "--store", "large.duckdb")
+    row(
+        f"{count:,}",
+        count / seconds,
+        f"{python:.2f} s",
+        f"{command.wall:.2f} s",
+        os.path.getsize("large.duckdb") / 2**20,
+    )
+
+
+def startup():
+    def best(*command):
+        return min(
+            timed(subprocess.run, [sys.executable, *command], capture_output=True, check=True)[0] for _ in range(3)
+        )
+
+    run = ["-m", "patchlens", "run", "evaluate", "--model", GPT2, "--task", "ioi", "-T", "n=1", "--device", "cpu"]
+    load = f"import transformers as t; t.AutoModelForCausalLM.from_pretrained('{GPT2}'); t.AutoTokenizer.from_pretrained('{GPT2}')"
+    header("Command", "Seconds")
+    row("Importing transformers and loading GPT-2", best("-c", load))
+    row("`run`, one example", best(*run, "--force"))
+    row("`run`, already stored", best(*run))
+    for command in (["--help"], ["runs"], ["sql", "SELECT count(*) FROM runs"], ["schema"]):
+        row(f"`{command[0]}`", best("-m", "patchlens", *command))
+
+
+def ray():
+    """One thread per worker. Start-up is left out by timing a second run on warm workers."""
+    path, _ = common.write_pairs(256, [15], 0, 5)
+    seconds, frames = [], []
+    for workers in (1, 2):
+        script = f"""import torch, patchlens
+torch.set_num_threads(1)
+with patchlens.Lab(model={PYTHIA!r}, device="cpu", ray="local", workers={workers}) as lab:
+    lab.run("evaluate", task={path!r}, task_options={{"n": 64}})
+    lab.run("patching", task={path!r}, force=True)"""
+        subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+        seconds.append(duration(patchlens.show("last")))
+        frames.append(patchlens.show("last").frame().sort("example_id", "layer", "head")["value"])
+    header("One worker", "Two workers", "Gain", "Largest difference")
+    row(f"{seconds[0]:.1f} s", f"{seconds[1]:.1f} s", f"{seconds[0] / seconds[1]:.2f}x", agree(*frames, 2e-2))
+
+
+def scaling():
+    """100 examples are the task's default."""
+    header("Method", "Command, 100 examples", "Of which the run", "Run, 1,000 examples", "Time", "Peak GiB", "Memory")
+    for method, params in METHODS.items():
+        small, large = (cli_run(method, PYTHIA, "ioi", params, {"n": n}) for n in (100, 1000))
+        short, long = duration(small.run), duration(large.run)
+        row(
+            f"`{method}`",
+            small.wall,
+            short,
+            long,
+            f"{long / short:.1f}x",
+            small.peak_gib,
+            f"{large.peak_gib / small.peak_gib:.2f}x",
+        )
+    small, large = (
+        cli_run("patching", SMOL, common.write_pairs(n, [600], 550, 1)[0], {"positions": "last"}) for n in (64, 640)
+    )
+    short, long = duration(small.run), duration(large.run)
+    row(
+        "cot, 64 and 640",
+        small.wall,
+        short,
+        long,
+        f"{long / short:.1f}x",
+        small.peak_gib,
+        f"{large.peak_gib / small.peak_gib:.2f}x",
+    )
+
+
+def commands():
+    header("Quick study", "Seconds", "Peak GiB", "A second call", "The same from Python")
+    for name in ("cot", "knapsack", "ioi"):
+        first, second = (cli("study", name, "--device", "cpu", "--store", f"{name}.duckdb") for _ in range(2))
+        row(
+            f"`{name}`",
+            first.wall,
+            first.peak_gib,
+            second.wall,
+            timed(patchlens.study, name, device="cpu", store=f"{name}.duckdb")[0],
+        )

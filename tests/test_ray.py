@@ -1,0 +1,61 @@
+"""On a real local cluster."""
+
+from pathlib import Path
+
+import psutil
+import pytest
+
+import patchlens
+from patchlens import PatchlensError
+from patchlens.testing import ROWS
+from support import ROOT, close
+
+TASK = [{**row, "id": f"{copy}-{i}"} for copy in range(12) for i, row in enumerate(ROWS)]
+MORTAL = """
+import os, signal
+from pathlib import Path
+from patchlens import Method, Row
+from mortal_helper import FOLDER
+
+class Pid(Row):
+    example_id: str
+    pid: int
+
+class Mortal(Method):
+    tables = (Pid,)
+    def run(self, model, prompts):
+        if prompts[0].id == "5-4" and not Path(FOLDER, "died").exists():
+            Path(FOLDER, "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield Pid.columns(example_id=[p.id for p in prompts], pid=os.getpid())
+"""
+
+
+def test_two_workers_give_the_rows_of_a_local_run(tiny):
+    Path("mortal.py").write_text(MORTAL)
+    Path("mortal_helper.py").write_text(f"FOLDER = {str(Path.cwd())!r}")
+    plugins = ["mortal.py", ROOT / "examples/head_swap.py"]
+    with patchlens.Lab("ray.duckdb", model=tiny, plugins=plugins, ray="local", workers=2) as lab:
+        pids = lab.run("mortal", task=TASK).frame()
+        assert Path("died").exists()
+        assert sorted(pids["example_id"]) == sorted(row["id"] for row in TASK)
+        assert pids["pid"].n_unique() > 1
+
+        listening = [
+            c.laddr.ip
+            for p in psutil.Process().children(recursive=True)
+            if p.status() != "zombie"
+            for c in p.net_connections()
+            if c.status == "LISTEN"
+        ]
+        assert listening and {address.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
+
+        for method, params in (("patching", {"against": "knockout"}), ("swap-heads", {})):
+            spread, local = (
+                lab.run(method, task=TASK, params=params),
+                patchlens.run(method, tiny, TASK, params=params, plugins=plugins),
+            )
+            close(*(run.frame().sort("example_id", "layer", "head")["value"] for run in (spread, local)))
+            assert spread.info["fingerprint"] == local.info["fingerprint"]
+        with pytest.raises(PatchlensError, match="Did you mean 'subject'"):
+            lab.run("patching", task=TASK, params={"positions": "subjet"})

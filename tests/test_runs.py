@@ -1,0 +1,166 @@
+"""A run's identity: when the store answers, and when it must not."""
+
+import importlib
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import patchlens
+from patchlens import Example, Method, PatchlensError, Row, Saved
+from patchlens.testing import ROWS, save_tiny_model
+from support import ROOT, family_model
+
+PLUGIN = """
+from patchlens import Method, Metric, Row
+import {helper}
+
+class Number(Row):
+    value: float
+
+def level(output):
+    return output.residual.sum(-1) * 0 + {level}
+
+LEVEL = Metric("level", level)
+
+class Constant(Method):
+    tables = (Number,)
+    def run(self, model, prompts):
+        yield Number(value={value} + {helper}.OFFSET + float(model.score(prompts, "level")[0]))
+    @staticmethod
+    def plot(run, figure):
+        figure.text(0, 0, "{caption}")
+"""
+
+
+def test_a_stored_run_returns_without_loading_weights(tiny, monkeypatch):
+    first = patchlens.run("patching", tiny, ROWS)
+    forced = patchlens.run("patching", tiny, ROWS, force=True)
+    monkeypatch.setattr("patchlens_models.hub.HuggingFace.load", None)
+    again = patchlens.run("patching", tiny, ROWS, params={"site": "z"})
+    assert (first.reused, forced.reused, again.reused) == (False, False, True)
+    assert first.run_id != forced.run_id == again.run_id
+    assert first.frame().height == 144
+    assert again.info["versions"]["torch"] and again.info["model_revision"] and again.info["finished_at"]
+
+
+def test_edited_code_is_never_answered_from_the_store(tiny):
+    helper = f"helper_{abs(hash(Path.cwd()))}"
+
+    def run(**changes):
+        Path("plugin.py").write_text(
+            PLUGIN.format(**{"helper": helper, "value": 1, "level": 0, "caption": "a"} | changes)
+        )
+        done = patchlens.run("constant", tiny, ROWS, plugins=["plugin.py"])
+        return done.reused, done.frame()["value"].item()
+
+    Path(f"{helper}.py").write_text("OFFSET = 0")
+    assert [run(), run(), run(caption="b"), run(value=2), run(level=5)] == [
+        (False, 1),
+        (True, 1),
+        (True, 1),
+        (False, 2),
+        (False, 6),
+    ]
+    Path(f"{helper}.py").write_text("OFFSET = 100")
+    assert run() == (True, 1)  # The old code is still what runs.
+    importlib.reload(sys.modules[helper])
+    assert run() == (False, 101)
+
+
+def test_edited_data_weights_and_options_are_never_answered_from_the_store():
+    shutil.copy(ROOT / "examples/capitals.csv", "data.csv")
+    save_tiny_model("model")
+
+    def reused(**more):
+        return patchlens.run("evaluate", "model", "data.csv", **more).reused
+
+    assert [reused(), reused()] == [False, True]
+    Path("data.csv").write_text(Path("data.csv").read_text().replace("Paris", "Lyon"))
+    assert [reused(), reused()] == [False, True]
+    save_tiny_model("model", seed=1)
+    assert [reused(), reused(model_options={"dtype": "bfloat16"}), reused(params={"metric": "prob"})] == [False] * 3
+
+
+def test_a_query_counts_by_its_result(lab):
+    options = "1.2", "SELECT 1 AS layer, 2 AS head", "SELECT 1 AS layer, 3 AS head"
+    assert [lab.run("ablation", task=ROWS, params={"heads": heads}).reused for heads in options] == [False, True, False]
+
+
+class Count(Row):
+    value: int
+
+
+def test_what_cannot_be_fingerprinted_is_always_computed(lab):
+    class Local(Method):
+        tables = (Count,)
+
+        def run(self, model, prompts):
+            yield Count(value=len(prompts))
+
+    live, task = family_model("gpt2"), [Example("a", [3, 4], 5)]
+    runs = [run for _ in range(2) for run in (lab.run(Local, task=ROWS), lab.run("evaluate", live, task))]
+    assert [(run.reused, run.info["fingerprint"]) for run in runs] == [(False, None)] * 4
+
+
+class Fragile(Method):
+    needs_model = False
+    tables = (Count,)
+
+    def run(self, model, prompts):
+        SEEN.append(prompts[0].id)
+        yield Count.columns(value=[int(prompt.id) for prompt in prompts])
+        if TROUBLE and prompts[0].id == "64":
+            raise TROUBLE.pop()
+
+    def finish(self, context):
+        yield Saved("total", context.sql('SELECT sum(value) FROM "count" WHERE run_id = $run').to_torch())
+
+
+SEEN, TROUBLE = [], []
+
+
+@pytest.mark.parametrize("error, status", [(KeyboardInterrupt(), "interrupted"), (ValueError("no"), "failed")])
+def test_a_run_resumes_with_no_row_missing_or_doubled(error, status):
+    task = [Example(str(i), [i]) for i in range(100)]
+    TROUBLE[:] = [error]
+    with pytest.raises(type(error)):
+        patchlens.run(Fragile, task=task)
+    assert patchlens.runs().select("status", "chunks").rows() == [(status, "2/4")]
+    SEEN.clear()
+    run = patchlens.run(Fragile, task=task)
+    assert SEEN == ["64", "96"]
+    assert (sorted(run.frame()["value"]), run.tensor("total").item()) == (list(range(100)), 4950)
+    assert (patchlens.runs().height, run.status, run.info["error"]) == (1, "done", None)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"method": "paching"}, "Unknown method 'paching'. Did you mean 'patching'"),
+        ({"task": "prontoq"}, "Did you mean 'prontoqa'"),
+        ({"params": {"position": "last"}}, "Unknown patching option 'position'. Did you mean 'positions'"),
+        ({"params": {"site": "resid-pre"}}, "Did you mean 'resid_pre'"),
+        ({"params": {"metric": "logitdiff"}}, "Did you mean 'logit_diff'"),
+        ({"params": {"positions": "subjet"}}, "Did you mean 'subject'"),
+        ({"params": {"layers": "3"}}, "no layer 3"),
+        ({"params": {"direction": "up"}}, "direction: Input should be 'denoise' or 'noise'"),
+        ({"model_options": {"dtyp": "x"}}, "Did you mean 'dtype'"),
+        ({"method": "ablation", "params": {"heads": "1.4"}}, "has no 1.4"),
+        ({"method": "ablation", "params": {"heads": 1.1}}, "write heads as text"),
+        ({"method": "flow", "params": {"max_nodes": 10**6}}, "less than or equal to 5000"),
+        ({"task": [{"prompt": "a", "answer": "b"}]}, "Example '0' has no corrupt_prompt"),
+        ({"task": [{"prompt": "a", "answer": "b", "corrupt_prompt": "c"}]}, "Example '0' has no wrong_answer"),
+        ({"task": None}, "needs a task"),
+    ],
+)
+def test_mistakes_are_named(lab, arguments, message):
+    with pytest.raises(PatchlensError, match=message):
+        lab.run(**{"method": "patching", "task": ROWS} | arguments)
+
+
+def test_a_sweep_past_the_limit_is_refused(lab, monkeypatch):
+    monkeypatch.setattr("patchlens.engine.model.MAX_CELLS", 100)
+    with pytest.raises(PatchlensError, match="the limit is 100. Choose fewer layers"):
+        lab.run("patching", task=ROWS, params={"positions": "each"})
