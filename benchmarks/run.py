@@ -34,7 +34,8 @@ if __name__ == "__main__":
         sys.exit(f"Unknown part {unknown.pop()}. Known: {', '.join(PARTS)}.")
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "transformer-lens", "nnsight"))
     print(
-        f"{platform.machine()}, {torch.get_num_threads()} threads, {common.peak_rate() / 1e9:.0f} GFLOP/s in float32. {packages}."
+        f"{platform.machine()}, {torch.get_num_threads()} threads, "
+        f"{common.peak_rate() / 1e9:.0f} GFLOP/s in float32. {packages}."
     )
     with TemporaryDirectory() as folder:
         os.chdir(folder)

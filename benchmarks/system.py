@@ -84,7 +84,10 @@ def startup():
         )
 
     run = ["-m", "patchlens", "run", "evaluate", "--model", GPT2, "--task", "ioi", "-T", "n=1", "--device", "cpu"]
-    load = f"import transformers as t; t.AutoModelForCausalLM.from_pretrained('{GPT2}'); t.AutoTokenizer.from_pretrained('{GPT2}')"
+    load = (
+        f"import transformers as t; t.AutoModelForCausalLM.from_pretrained('{GPT2}'); "
+        f"t.AutoTokenizer.from_pretrained('{GPT2}')"
+    )
     header("Command", "Seconds")
     row("Importing transformers and loading GPT-2", best("-c", load))
     row("`run`, one example", best(*run, "--force"))
@@ -126,11 +129,11 @@ def scaling():
             f"{large.peak_gib / small.peak_gib:.2f}x",
         )
     small, large = (
-        cli_run("patching", SMOL, common.write_pairs(n, [600], 550, 1)[0], {"positions": "last"}) for n in (64, 640)
+        cli_run("patching", SMOL, common.write_pairs(n, [600], 550, 1)[0], {"positions": "last"}) for n in (32, 320)
     )
     short, long = duration(small.run), duration(large.run)
     row(
-        "cot, 64 and 640",
+        "cot, 32 and 320",
         small.wall,
         short,
         long,

@@ -58,7 +58,8 @@ def test_json_lines_lists_and_frames():
 
 def test_spans_by_their_text(model):
     (example,) = read(
-        "prompt,corrupt prompt,span_who,Span Second\nWe know Rome and Rome is,We know Antidis and Rome is,Rome#1,Rome #2\n"
+        "prompt,corrupt prompt,span_who,Span Second\nWe know Rome and Rome is,We know Antidis and Rome "
+        "is,Rome#1,Rome #2\n"
     )
     assert example.spans == {"who": (8, 12), "second": (17, 21)}
     corrupt = model.tokenize(example)[0].corrupt

@@ -17,7 +17,7 @@ def gpt2():
 def test_ioi(gpt2):
     run = patchlens.run("path-patching", gpt2, "ioi")
     clean = run.frame().filter(layer=0, head=0)["clean"]
-    assert clean.mean() == pytest.approx(3.5, abs=0.5)
+    assert clean.mean() == pytest.approx(3.5, abs=0.7)  # It runs from 2.1 to 3.8 by template.
     assert (clean > 0).mean() >= 0.97
     effects = {
         (i, h): value

@@ -159,9 +159,9 @@ def test_only_what_an_edit_can_change_is_computed():
     (low, hook), (top, other) = tokens_through(model, 1), tokens_through(model, 2)
     with hook, other:
         model.sweep(corrupt, model.each(Edit("z", at="all", value=clean)), "kl")
-        # The clean prompt, the corrupt one's own 3 tokens, 3 for each variant that has joined, and 1 for kl.
-        assert low == [33, 3, 3 * 8, 1]
-        assert top == [33, 3, 3 * 12, 1]
+        # One whole prompt, the 3 tokens in which each differs, 3 for each variant that has joined, and 1 for kl.
+        assert low == [33, 3, 3, 3 * 8, 1]
+        assert top == [33, 3, 3, 3 * 12, 1]
         top.clear()
         model.read(clean, "z", layers=[1])
         assert not top

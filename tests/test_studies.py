@@ -43,8 +43,14 @@ def test_ioi_study(tiny):
 def test_a_study_file_loads_each_model_once_and_is_validated_first(tiny, monkeypatch):
     loads, load = [], HuggingFace.load
     monkeypatch.setattr(HuggingFace, "load", lambda *args: loads.append(1) or load(*args))
-    block = f'[[run]]\nmodel = "{tiny}"\ntask = "{ROOT}/examples/capitals.csv"\nmodel_options.dtype = ["float32", "bfloat16"]\n'
-    text = f'{block}method = "patching"\nparams = {{ site = ["z", "mlp_out"], positions = "last" }}\n{block}method = "evaluate"\n'
+    block = (
+        f'[[run]]\nmodel = "{tiny}"\ntask = "{ROOT}/examples/capitals.csv"\nmodel_options.dtype = ["float32", '
+        '"bfloat16"]\n'
+    )
+    text = (
+        f'{block}method = "patching"\nparams = {{ site = ["z", "mlp_out"], positions = "last" }}\n{block}method = '
+        '"evaluate"\n'
+    )
     for mistake, message in (
         ("params.metrik = 1", "Did you mean 'metric'.*Nothing was run"),
         ("param.x = 1", "Did you mean 'params'"),

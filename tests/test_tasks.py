@@ -59,9 +59,18 @@ def test_the_papers_ten_subtasks():
     }
     Path("one.json").write_text(json.dumps([entry | {"answer": " ".join(chain) + " True", "label": "True"}]))
     examples = made("prontoqa", path="one.json")
-    assert [
-        e.answer for e in examples
-    ] == ["Rex", "vertebrate", "Vertebrates", "carnivores", "Rex", "carnivore", "Carnivore", "spicy", "Rex", "spicy"]
+    assert [e.answer for e in examples] == [
+        "Rex",
+        "vertebrate",
+        "Vertebrates",
+        "carnivores",
+        "Rex",
+        "carnivore",
+        "Carnivore",
+        "spicy",
+        "Rex",
+        "spicy",
+    ]
     assert "".join(e.tags["kind"][0] for e in examples) == "dcdcdidcdi"
     assert examples[9].prompt.endswith("Carnivore is spicy. Rex is")
     assert [marked(examples[5], span) for span in ("B1", "B2", "C")] == [

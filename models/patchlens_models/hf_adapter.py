@@ -188,7 +188,7 @@ class HuggingFaceAdapter(Adapter):
 
     def _out_weight(self, layer: int) -> Tensor:
         assert self.family
-        return _matrix(self.parts[layer][self.family.out]).unflatten(0, self._shapes["z"])
+        return _matrix(self.parts[layer][self.family.out]).view(*self._shapes["z"], -1)
 
     def _note_norm(self, output: AttentionOutput, norm: nn.Module, x: Tensor) -> Tensor:
         """An RMS norm multiplies each head's share by its gain, over the size of the whole."""

@@ -49,6 +49,7 @@ class LensAdapter(Adapter):
             changes["hook_embed"] = partial(tap, "embed", 0)
         for layer in range(self.n_layers):
             output = AttentionOutput(tap, layer, partial(getattr, self.bridge.blocks[layer].attn, "W_O"))
+            derived: dict[str, Callable[[Tensor], Tensor]]
             derived = {"resid_pre": output.keep_residual, "z": output.keep_z, "attn_out": output}
             for site, hook in _HOOKS.items():
                 name = f"blocks.{layer}.{hook}"

@@ -142,7 +142,7 @@ class Session:
             fused=True,
             capturable=self.on_cuda,
         )
-        self.epoch, self.curves = 0, []
+        self.epoch, self.curves = 0, list[list[float]]()
         self._step: Callable[[], None] = self._eager_step
         self._until_capture = 3 if self.on_cuda and recipe["layers"] == 1 else -1
         self._measure()

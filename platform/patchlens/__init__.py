@@ -64,11 +64,11 @@ _MODULES = {
 __all__ = [
     "API_VERSION", "Activations", "Adapter", "Attend", "Component", "Components", "Context", "Edit", "EditContext",
     "Example", "Family", "Finding", "Lab", "Listed", "Method", "Metric", "Model", "ModelSource", "OtherTask",
-    "Output", "PatchlensError", "Prompt", "Read", "Records", "Registry", "Report", "Resolved", "Results", "Row", "Run", "Saved",
-    "SavedTensor", "Section", "Site", "Span", "Study", "Sweep", "Tap", "Task", "Trace", "Trainer", "Verdict", "View",
-    "cache_folder", "check_cells", "check_same_length", "delete", "digest_files", "example_ids", "export", "grouped",
-    "hookimpl", "label", "linear", "load", "merge", "option", "progress", "required", "run", "runs", "show", "sql",
-    "standard_sites", "study", "train", "verify",
+    "Output", "PatchlensError", "Prompt", "Read", "Records", "Registry", "Report", "Resolved", "Results", "Row",
+    "Run", "Saved", "SavedTensor", "Section", "Site", "Span", "Study", "Sweep", "Tap", "Task", "Trace", "Trainer",
+    "Verdict", "View", "cache_folder", "check_cells", "check_same_length", "delete", "digest_files", "example_ids",
+    "export", "grouped", "hookimpl", "label", "linear", "load", "merge", "option", "progress", "required", "run",
+    "runs", "show", "sql", "standard_sites", "study", "train", "verify",
 ]
 # fmt: on
 

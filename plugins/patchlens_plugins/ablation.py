@@ -60,7 +60,8 @@ class Ablation(Replacing):
     )
     mode: Literal["each", "set", "complement", "growing"] | None = option(
         None,
-        "Each alone, all together, all others, or ever more in the order given. Default: `set` if heads are given, else `each`.",
+        "Each alone, all together, all others, or ever more in the order given. Default: "
+        "`set` if heads are given, else `each`.",
     )
     steps: int = option(20, "The sizes of a growing set, besides 0.", ge=1)
     random_order: bool = option(False, "Also grow a set in random order, named `random`.")

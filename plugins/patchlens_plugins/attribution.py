@@ -64,7 +64,7 @@ class Exact(_Place):
 
 
 class Attribution(Method):
-    """Estimate the effect of patching every node or edge at all positions, and confirm the largest by exact patching."""
+    """Estimate the effect of patching each node or edge at all positions, and confirm the largest exactly."""
 
     level: Literal["nodes", "edges"] = option("nodes", "Components, or the connections between heads and MLPs.")
     site: Listed[str] = option(("z", "mlp_out"), "The sites of the nodes. `mlp_post` gives neurons.", min_length=1)
@@ -82,7 +82,8 @@ class Attribution(Method):
             "Mean estimates, beside the exact change where it was confirmed, per subset.",
             f"""SELECT run_id, subset, {_KEY}, count(estimate) AS n, avg(estimate) AS estimate,
                 stddev_samp(estimate) / sqrt(count(estimate)) AS stderr, avg(exact) AS exact
-            FROM (FROM attribution UNION ALL BY NAME FROM attribution_exact) JOIN examples USING (run_id, example_id) GROUP BY ALL""",
+            FROM (FROM attribution UNION ALL BY NAME FROM attribution_exact) JOIN examples USING (run_id, example_id)
+            GROUP BY ALL""",
             estimate="The mean estimated change in the metric.",
             exact="The mean true change.",
         ),
@@ -168,7 +169,10 @@ class Attribution(Method):
     def finish(self, context: Context) -> Results:
         if not self.confirm:
             return
-        query = f"SELECT {_KEY} FROM attribution WHERE run_id = $run GROUP BY ALL ORDER BY abs(avg(estimate)) DESC, {_KEY} LIMIT {self.confirm}"
+        query = (
+            f"SELECT {_KEY} FROM attribution WHERE run_id = $run GROUP BY ALL ORDER BY abs(avg(estimate)) DESC, "
+            f"{_KEY} LIMIT {self.confirm}"
+        )
         top, model = context.sql(query), context.model
         used = set(context.sql("SELECT example_id FROM examples WHERE run_id = $run")["example_id"])
         for target, source in self._pairs(
@@ -193,13 +197,15 @@ class Attribution(Method):
         from patchlens.figures import heatmaps, text
 
         if run.params["level"] == "nodes" and "mlp_post" not in run.params["site"]:
-            query = """SELECT subset, layer, CASE WHEN site = 'z' THEN head::VARCHAR ELSE concat_ws(' ', site, head) END AS node,
+            query = """SELECT subset, layer, CASE WHEN site = 'z' THEN head::VARCHAR ELSE concat_ws(' ', site, head)
+            END AS node,
                 estimate FROM attribution_summary WHERE run_id = $run"""
             heatmaps(run.sql(query), figure, "node", "layer", "estimate", "subset")
             return
         top = run.sql(
             """SELECT concat_ws(' to ', concat_ws(' ', site, concat_ws('.', layer, head, neuron)),
-                to_site || ' ' || concat_ws('.', to_layer, to_head)) AS name, avg(estimate) AS estimate, avg(exact) AS exact
+                to_site || ' ' || concat_ws('.', to_layer, to_head)) AS name, avg(estimate) AS estimate,
+                    avg(exact) AS exact
             FROM attribution_summary WHERE run_id = $run GROUP BY ALL ORDER BY abs(avg(estimate)) DESC LIMIT 20"""
         ).reverse()
         panel = figure.subplots()

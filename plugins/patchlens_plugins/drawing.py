@@ -70,7 +70,10 @@ def draw_tree(nodes: pl.DataFrame, figure: Figure) -> None:
         source, content, written = (
             f"'{text(node[name][:10])}'" for name in ("source_token", "source_content", "written")
         )
-        label = f"{node['layer']}.{node['head']} writes {written}\nfrom {node['source_position']} {source}\nholding {content}"
+        label = (
+            f"{node['layer']}.{node['head']} writes {written}\nfrom {node['source_position']} {source}\nholding "
+            f"{content}"
+        )
         boxes[node["node_id"]] = max(row, boxes.get(node["node_id"], (0,))[0]), label, colour
     links = nodes.drop_nulls("parent_id").select("node_id", "parent_id").rows()
     draw_graph(figure, boxes, [(a, b, "#555") for a, b in links], _COLOURS)

@@ -41,7 +41,7 @@ class Kept(Row):
 
 
 class Faithfulness(Replacing):
-    """Keep the top k nodes of a ranking and ablate all others of their sites, for growing k, beside a random ranking."""
+    """Keep the top k nodes of a ranking and ablate the rest of their sites, as k grows, beside a random ranking."""
 
     ranking: Components = required(
         "Nodes, best first: `9.9,9.6`, or a query with `layer`, `head` and, if not all are heads, `site`."
@@ -57,7 +57,8 @@ class Faithfulness(Replacing):
             "faithfulness_summary",
             "The curve over k, per subset.",
             """SELECT run_id, subset, ranking, k, count(value) AS n, avg(value) AS mean,
-                stddev_samp(value) / sqrt(count(value)) AS stderr, avg(value - empty) / nullif(avg("full" - empty), 0) AS faithfulness
+                stddev_samp(value) / sqrt(count(value)) AS stderr,
+                    avg(value - empty) / nullif(avg("full" - empty), 0) AS faithfulness
             FROM faithfulness JOIN examples USING (run_id, example_id) GROUP BY ALL""",
             faithfulness="0 is the model with every node ablated, and 1 the whole model.",
         ),

@@ -96,7 +96,8 @@ class Flow(UnderKnockout):
             "flow_summary",
             "The size of the trees, per subset.",
             """SELECT run_id, subset, count(*) AS n, count_if(writers = 0) AS without_writer, avg(writers) AS writers,
-                avg(nodes) AS nodes, count_if(cut) AS cut FROM flow_trees JOIN examples USING (run_id, example_id) GROUP BY ALL""",
+                avg(nodes) AS nodes, count_if(cut) AS cut FROM flow_trees JOIN examples USING (run_id, example_id)
+                GROUP BY ALL""",
             without_writer="Examples in which no head writes the answer.",
             writers="Answer writers per example.",
             nodes="Nodes per example.",
@@ -176,7 +177,7 @@ class Flow(UnderKnockout):
         layers_at: list[dict[int, list[int]]] = [{} for _ in prompts]
         for e, position, layer in questions:
             layers_at[e].setdefault(position, []).append(layer)
-        answers = {}
+        answers: dict[Question, tuple[int, list[Writer]]] = {}
         layers = range(min(model.n_layers, max((question.layer + 1 for question in questions), default=1)))
         wanted, sites = [sorted(at) for at in layers_at], ["result", "pattern", "resid_pre"]
         for examples, at, (results, patterns, residuals) in read_in_parts(
@@ -222,5 +223,6 @@ class Flow(UnderKnockout):
         from patchlens_plugins.drawing import draw_tree
 
         query = """FROM flow_nodes WHERE run_id = $run AND example_id =
-            (SELECT example_id FROM flow_trees WHERE run_id = $run AND nodes > 0 ORDER BY abs(nodes - 16), example_id LIMIT 1)"""
+            (SELECT example_id FROM flow_trees WHERE run_id = $run AND nodes > 0 ORDER BY abs(nodes - 16), example_id
+            LIMIT 1)"""
         draw_tree(run.sql(query), figure)

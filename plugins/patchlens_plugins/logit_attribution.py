@@ -61,7 +61,8 @@ class LogitAttribution(Method):
         signs = columns.new_tensor([1.0, -1.0][: tokens.shape[1]])
 
         parts = {"embed": pre[:, :1, None], "result": heads, "attn_bias": (attention - heads.sum(2))[:, :, None]}
-        parts |= {"mlp_out": x[:, :, None] for x in mlp}
+        if mlp:
+            parts["mlp_out"] = mlp[0][:, :, None]
         shares = {
             site: torch.einsum("elhd,ekd->elhk", model.normalize(x, final[:, None, None]), columns)
             for site, x in parts.items()

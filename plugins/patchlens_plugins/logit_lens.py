@@ -70,7 +70,8 @@ class LogitLens(UnderKnockout):
                 avg(answer_prob) AS answer_prob, median(answer_rank) AS median_rank,
                 avg((answer_rank = 0)::INT) AS top_share
             FROM logit_lens l JOIN examples USING (run_id, example_id)
-            JOIN (SELECT run_id, position, count(DISTINCT (example_id, token_index)) > count(DISTINCT example_id) AS several
+            JOIN (SELECT run_id, position, count(DISTINCT (example_id, token_index)) > count(DISTINCT example_id) AS
+            several
                   FROM logit_lens GROUP BY ALL) USING (run_id, position)
             GROUP BY ALL""",
             top_share="Share of examples in which the answer is the top token.",
@@ -78,7 +79,8 @@ class LogitLens(UnderKnockout):
         View(
             "answer_writers",
             "Heads whose result at the last token has the answer as its top token.",
-            """SELECT run_id, example_id, subset, layer, head, answer_prob FROM logit_lens JOIN examples USING (run_id, example_id)
+            """SELECT run_id, example_id, subset, layer, head, answer_prob FROM logit_lens
+            JOIN examples USING (run_id, example_id)
             WHERE site = 'result' AND position = 'last' AND answer_rank = 0""",
         ),
         View(

@@ -62,7 +62,10 @@ class Baseline(Row):
     unpatched: float = required("The one of those two that the patch starts from.")
 
 
-_GAP = "CASE WHEN abs(avg(clean - corrupt)) > 1e-6 * avg(abs(clean) + abs(corrupt)) + 1e-12 THEN avg(clean + corrupt - 2 * unpatched) END"
+_GAP = (
+    "CASE WHEN abs(avg(clean - corrupt)) > 1e-6 * avg(abs(clean) + abs(corrupt)) + 1e-12 THEN avg(clean + "
+    "corrupt - 2 * unpatched) END"
+)
 
 
 class Patching(Replacing):
@@ -99,13 +102,16 @@ class Patching(Replacing):
                 AND coalesce(b.token_index = p.token_index, true)
             GROUP BY ALL""",
             layout="For `each`: the length and spans of the prompts in this row.",
-            effect="A ratio of means: 0 is no change, 1 the whole gap between clean and corrupt. Null if there is no gap.",
+            effect=(
+                "A ratio of means: 0 is no change, 1 the whole gap between clean and corrupt. Null if there is no gap."
+            ),
             effect_stderr="The standard error of the mean change, over the gap.",
         ),
         View(
             "patching_printed_scores",
             "The decision score as Dutta et al. print it.",
-            "SELECT run_id, subset, layer, head, position, effect, 1 / nullif(1 - effect, 0) AS score FROM patching_summary",
+            "SELECT run_id, subset, layer, head, position, effect, 1 / nullif(1 - effect, "
+            "0) AS score FROM patching_summary",
             score="1 / (1 - effect). It diverges as the effect nears 1.",
         ),
     )
@@ -173,7 +179,10 @@ class Patching(Replacing):
         )
 
     def finish(self, context: Context) -> Results:
-        query = f"SELECT subset, position FROM patching_baselines WHERE run_id = $run GROUP BY subset, position, layout, token_index HAVING ({_GAP}) IS NULL"
+        query = (
+            "SELECT subset, position FROM patching_baselines WHERE run_id = $run GROUP BY subset, position, "
+            f"layout, token_index HAVING ({_GAP}) IS NULL"
+        )
         for subset, position in context.sql(query).unique().head(5).rows():
             where = f"at {position}" + (f" in subset {subset}" if subset else "")
             print(
@@ -190,7 +199,8 @@ class Patching(Replacing):
             summary = run.sql(
                 """SELECT subset, dense_rank() OVER (ORDER BY layout) AS layout, layer, token_index,
                     arg_max(effect, abs(effect)) AS strongest_effect
-                FROM patching_summary p WHERE run_id = $run AND position = 'each' GROUP BY subset, p.layout, layer, token_index"""
+                FROM patching_summary p WHERE run_id = $run AND position = 'each' GROUP BY subset, p.layout, layer,
+                    token_index"""
             )
             heatmaps(
                 summary,

@@ -53,7 +53,7 @@ def descend(
 
     def predict(features: Tensor) -> Tensor:
         (weight, bias), *rest = layers
-        out = torch.stack([features @ one for one in weight.unbind()]) + bias
+        out: Tensor = torch.stack([features @ one for one in weight.unbind()]) + bias
         for weight, bias in rest:
             out = out.relu() @ weight + bias
         return out

@@ -129,7 +129,8 @@ class Probing(Method):
                 is_test = torch.tensor([self.prepared[prompt.id] == "test" for prompt in prompts])
                 if min(int(is_test.sum()), int((~is_test).sum())) < 2:
                     raise PatchlensError(
-                        f"Too few unrelated examples to split subset {prompts[0].example.subset}: {len(prompts)} in all."
+                        f"Too few unrelated examples to split subset {prompts[0].example.subset}: "
+                        f"{len(prompts)} in all."
                     )
                 for features, names in self._features(context.model, prompts):
                     train, test = probe_fitting.standardize(features[:, ~is_test], features[:, is_test])

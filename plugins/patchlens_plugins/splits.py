@@ -35,7 +35,7 @@ def split_examples(examples: Sequence[Example], test_share: float, seed: int) ->
     groups = defaultdict(list)
     for i, example in enumerate(examples):
         groups[find(i)].append(example.id)
-    sides, tested = {}, 0
+    sides, tested = dict[str, str](), 0
     for group in random.Random(seed).sample(list(groups.values()), len(groups)):
         is_test = tested < test_share * len(examples) and len(group) < len(examples) - tested
         sides |= dict.fromkeys(group, "test" if is_test else "train")

@@ -69,6 +69,10 @@ _TEMPLATES = (
     "Then, {A} and {B} drove to the {place}. {S2} gave a {thing} to",
     "Later, {A} and {B} met at the {place}, and {S2} offered a {thing} to",
     "Then, {A} and {B} spent a day at the {place}. {S2} passed a {thing} to",
+    "When {A} and {B} found a {thing} at the {place}, {S2} chose to give it to",
+    "Then, {A} and {B} bought a {thing} at the {place}. {S2} decided to hand it to",
+    "Then, {A} and {B} had a long talk at the {place}, and afterwards {S2} lent a {thing} to",
+    "After {A} and {B} went back to the {place}, {S2} wanted to give a {thing} to",
 )
 
 

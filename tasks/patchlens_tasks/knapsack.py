@@ -42,7 +42,8 @@ class Knapsack(TableTask):
         if self.n > _MAX_ITEMS[self.generator]:
             raise ValueError(
                 f"n counts items, and its limit is {_MAX_ITEMS['exhaustive']} for the exhaustive set and "
-                f"{_MAX_ITEMS['random']} with -T generator=random. To choose the number of examples, use -T rows={self.n}"
+                f"{_MAX_ITEMS['random']} with -T generator=random. To choose the number of examples, "
+                f"use -T rows={self.n}"
             )
         return self
 

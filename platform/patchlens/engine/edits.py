@@ -94,7 +94,7 @@ class Read:
 
 @dataclass(frozen=True)
 class Sweep:
-    """A metric under each variant: `values` is [example, variant], and `baseline` [example] has the base edits alone."""
+    """A metric under each variant, [example, variant], and its `baseline` under the base edits alone, [example]."""
 
     values: Tensor
     baseline: Tensor

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from patchlens.engine.edits import Activations, Edit, Read
+from patchlens.engine.edits import Activations, At, Edit, Read
 from patchlens.engine.executor import Executor
 from patchlens.engine.plan import compile_plan
 from patchlens.engine.prompts import Prompt, Tokens, check_length
@@ -51,7 +51,7 @@ def generate(
     owners, going = [object() for _ in prompts], list(range(len(prompts)))
     for _ in range(max_tokens):
         ends = [len(prompt.tokens) + len(tokens) for prompt, tokens in zip(prompts, made, strict=True)]
-        places = {
+        places: dict[str, At] = {
             "prompt": "all",
             "all": [range(end) for end in ends],
             "generated": [range(len(prompt.tokens), end) for prompt, end in zip(prompts, ends, strict=True)],

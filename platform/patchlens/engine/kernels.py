@@ -19,7 +19,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (_ONEDNN and large and x.is_cpu and x.dtype == weight.dtype == torch.float32):
         return torch.nn.functional.linear(x, weight, bias)
     if torch.is_grad_enabled():
-        return cast(Tensor, _Linear.apply(x, weight, bias))
+        return cast(Tensor, _Linear.apply(x, weight, bias))  # type: ignore[no-untyped-call]
     return _product(x, weight, bias)
 
 

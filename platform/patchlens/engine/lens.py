@@ -32,7 +32,7 @@ class Lens:
         # A norm is an affine map times a scale, and its derivative at zero is that map.
         like = like.to(x)
         offset, direction = torch.func.jvp(apply, (torch.zeros_like(like),), (like,))[:2]
-        scale = (apply(like) - offset).norm(dim=-1, keepdim=True) / direction.norm(dim=-1, keepdim=True)
+        scale: Tensor = (apply(like) - offset).norm(dim=-1, keepdim=True) / direction.norm(dim=-1, keepdim=True)
         mapped: Tensor = torch.func.jvp(apply, (torch.zeros_like(x),), (x.contiguous(),))[1]
         return mapped * scale
 

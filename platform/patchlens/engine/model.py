@@ -236,7 +236,7 @@ class Model:
                 self._lens.forget()
 
     def top_among(self, x: Tensor, tokens: Tensor, *, norm: bool = True) -> Tensor:
-        """Each [..., d_model] vector's top token if it is one of its [..., k] tokens, else -1. Cheaper than `unembed`."""
+        """Each [..., d_model] vector's top token if among its [..., k] tokens, else -1. Cheaper than `unembed`."""
         with self.sharing():
             return self._lens.top_among(self.normalize(x) if norm else x, tokens)
 

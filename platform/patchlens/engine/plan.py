@@ -87,7 +87,7 @@ class Plan:
         for patch in self.patches:
             kept = patch.targets[(patch.targets[:, 0] >= variants.start) & (patch.targets[:, 0] < variants.stop)]
             if len(kept):
-                patches.append(replace(narrow(patch), targets=kept - [variants.start, 0, 0]))
+                patches.append(replace(narrow(patch), targets=kept - np.array([variants.start, 0, 0])))
         reads = [replace(read, positions=pick(read.positions)) for read in self.reads]
         steps = self.steps and pick(self.steps)
         base = [narrow(patch) for patch in self.base]

@@ -210,7 +210,7 @@ def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 def _separator(text: str, answer: str) -> str:
-    """A space, except after a line break or an opening bracket or quote, before punctuation, and in unspaced scripts."""
+    """A space, except after a line break, opening bracket or quote, before punctuation, and in unspaced scripts."""
     last, first = text[-1:] or " ", answer[:1] or " "
     opens = unicodedata.category(last) in ("Ps", "Pi") or (last in "\"'" and not text[-2:-1].strip())
     closes = first in ".,;:!?)]}" and not answer[1:2].isalnum()
@@ -219,7 +219,7 @@ def _separator(text: str, answer: str) -> str:
 
 
 def _ranges(value: Any) -> Sequence[Span]:
-    return [value] if len(value) and isinstance(value[0], int) else value  # type: ignore[no-any-return]
+    return [value] if len(value) and isinstance(value[0], int) else value
 
 
 def _moved(spans: Spans, clean: Sequence[Any], corrupt: Sequence[Any]) -> Spans:

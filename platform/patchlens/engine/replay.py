@@ -48,12 +48,8 @@ class Replay:
         self.top = max((layer for read in plan.reads for layer in read.layers), default=0)
         # A function sees all of its positions at once, so no pass may hold only some of them.
         functions = [p for p in (*plan.base, *plan.patches) if callable(p.value) and not plan.steps]
-        self.ends = np.array(
-            [
-                max(max(part.positions[e], default=-1) for part in (*plan.reads, *functions)) + 1
-                for e in range(len(plan.prompts))
-            ]
-        )
+        needed = [read.positions for read in plan.reads] + [patch.positions for patch in functions]
+        self.ends = np.array([max(max(at, default=-1) for at in own) + 1 for own in zip(*needed, strict=True)])
         self.private_from = plan.first_base_edit()
         self.jobs = self._jobs()
 
@@ -95,7 +91,7 @@ class Replay:
         while e < count:
             self.pool.begin()
             examples: list[int] = []
-            paths, held = [], set()
+            paths, held = [], set[int]()
             needed: dict[int, tuple[int, int]] = {}
             while e < count and len(needed) < self.batch_tokens:
                 if examples and len(held) + self.ends[e] > self.pool.capacity:

@@ -64,8 +64,9 @@ def _read(path: Path) -> _File:
             raise PatchlensError(f"Could not read {path}: {error}") from None
         for problem in error.errors():
             if problem["type"] == "extra_forbidden":
-                level = {"run": _Run, "train": _Train}.get(str(problem["loc"][0]), _File)
-                raise unknown(f"key in {path}", problem["loc"][-1], level.model_fields) from None
+                keys = {"run": _Run.model_fields, "train": _Train.model_fields}
+                known = keys.get(str(problem["loc"][0]), _File.model_fields)
+                raise unknown(f"key in {path}", problem["loc"][-1], known) from None
         raise PatchlensError(f"{path}: {explain(error)}") from None
     for block in (*grid.train, *grid.run):
         if not any(True for _ in _combinations(block.model_dump())):

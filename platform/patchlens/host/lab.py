@@ -232,8 +232,11 @@ class Lab:
             else:
                 if earlier and earlier[0]["status"] != "done" and (done or not force or isinstance(producer, Trainer)):
                     run_id = earlier[0]["run_id"]
-                row = {"run_id": run_id, "method": producer.name, "params": producer.model_dump(mode="json")}
-                row |= {"fingerprint": identity, "versions": _versions() | self._origins(producer, task)}
+                row: dict[str, Any] = {"run_id": run_id, "method": producer.name, "fingerprint": identity}
+                row |= {
+                    "params": producer.model_dump(mode="json"),
+                    "versions": _versions() | self._origins(producer, task),
+                }
                 if task:
                     row |= {"task": task.name, "task_options": task.model_dump(mode="json", exclude={"items"})}
                 compute(row)

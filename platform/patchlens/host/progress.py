@@ -40,7 +40,8 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
         now, reached = monotonic(), int(bar.tasks[0].completed)
         if not console.is_terminal and now - told > _SECONDS_BETWEEN_LINES and done < reached < total:
             say(
-                f"{description}: {reached}/{total}, about {(now - started) * (total - reached) / (reached - done):.0f} s left"
+                f"{description}: {reached}/{total}, about "
+                f"{(now - started) * (total - reached) / (reached - done):.0f} s left"
             )
             told = now
 

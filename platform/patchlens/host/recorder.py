@@ -24,7 +24,7 @@ _ARROW_TYPES = {"VARCHAR": pa.string(), "BIGINT": pa.int64(), "DOUBLE": pa.float
 class Recorder:
     def __init__(self, store: Store, producer: Producer, run: Mapping[str, Any]) -> None:
         self.store, self.run_id = store, run["run_id"]
-        self._rows = {row.table: row for row in (*producer.tables, ExampleRow)}
+        self._rows = {row.table: row for row in producer.tables} | {ExampleRow.table: ExampleRow}
         views = [patchlens_store.View(view.name, view.comment, view.query, view.comments) for view in producer.views]
         self.done = store.start(run, [_table(row) for row in producer.tables], views)
         saved = store.records("SELECT name FROM tensors WHERE run_id = ?", [self.run_id])

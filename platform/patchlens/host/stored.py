@@ -58,7 +58,7 @@ class Run:
 
     def headline_query(self) -> str:
         producer = self._find_producer(self.method)
-        query = producer and self.status == "done" and producer.headline
+        query = producer.headline if producer and self.status == "done" else None
         name = next(iter(self.names(views=False)), "examples")
         query = query or f'SELECT * EXCLUDE (run_id) FROM "{name}" WHERE run_id = $run LIMIT 10'
         return " ".join(query.split()).replace("$run", f"'{self.run_id}'")

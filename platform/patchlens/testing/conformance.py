@@ -92,7 +92,7 @@ def check_task(task: str | type[Task] | Task, options: Mapping[str, Any] | None 
             assert pickle.loads(other.stdout) == examples, "The examples differ in another process."
         sample = examples[:20]
         text = " ".join(f"{e.prompt} {e.answer}" for e in sample if isinstance(e.prompt, str))
-        sizes = {} if text else {"vocab_size": 2**16}
+        sizes: dict[str, Any] = {} if text else {"vocab_size": 2**16}
         model = patchlens.load(
             save_tiny_model(Path(folder) / "model", text=text, max_position_embeddings=2**15, **sizes)
         )

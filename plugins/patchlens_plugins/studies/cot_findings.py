@@ -30,13 +30,19 @@ def _shared_heads(runs: Mapping[str, Run]) -> Finding:
         return too_few(claim, rows.height)
     info, kept = runs["overlap"].info, wilson(float(rows["value"].sum()), rows.height)
     share = 1 - rows["size"][0] / (info["n_layers"] * info["n_heads"])
-    measured = f"Induction needs {share:.0%} of the heads. They keep {kept} of {rows.height} right answers on the other subtasks."
+    measured = (
+        f"Induction needs {share:.0%} of the heads. "
+        f"They keep {kept} of {rows.height} right answers on the other subtasks."
+    )
     verdict = kept.against(0.8)
     return Finding(claim, measured, "mixed" if verdict == "agrees" and share > 0.6 else verdict)
 
 
 def _mixing(run: Run) -> Finding:
-    claim = "2. Related words mix from the first layer on, without any shots. Only an MLP probe shows it, best near the middle."
+    claim = (
+        "2. Related words mix from the first layer on, without any shots. Only an MLP probe shows it, "
+        "best near the middle."
+    )
     probes = run.frame().filter(subset="0").sort("score", "layer", descending=[True, False])
     mlp, linear = (probes.filter(probe=kind) for kind in ("mlp", "linear"))
     if (count := mlp["n_test"][0]) < FEWEST:
@@ -44,7 +50,8 @@ def _mixing(run: Run) -> Finding:
     best, start, line = (wilson(part["score"][0] * count, count) for part in (mlp, mlp.filter(layer=0), linear))
     layer, depth = mlp["layer"][0], run.info["n_layers"]
     measured = (
-        f"With no shots, the MLP probe peaks at {best} before layer {layer} of {depth}, from {start} on the embeddings. "
+        f"With no shots, the MLP probe peaks at {best} before layer {layer} of {depth}, "
+        f"from {start} on the embeddings. "
         f"Its control gets {mlp['control'][0]:.0%}, and the best linear probe {line}. {count} test pairs."
     )
     as_claimed = 0.25 <= layer / depth <= 0.6 and line.high < best.low

@@ -27,14 +27,16 @@ def orders(runs: Mapping[str, Run], half: int) -> str:
     return f"""WITH induction AS ({induction_scores(runs["induction"])}),
     scores AS (
         SELECT 'median' AS set_name, e.subset, layer, head, {effect} AS score {restored} GROUP BY ALL
-        UNION ALL SELECT 'decision', NULL, layer, head, {effect} {restored} AND (tags->>'kind') = 'decision' GROUP BY ALL
+        UNION ALL SELECT 'decision', NULL, layer, head, {effect} {restored} AND (tags->>'kind') = 'decision'
+        GROUP BY ALL
         UNION ALL SELECT 'copy', NULL, layer, head, avg(mass) FROM attention JOIN examples USING (run_id, example_id)
             WHERE run_id = '{runs["attention"].run_id}' AND key = 'source' AND (tags->>'kind') = 'copy'
                 AND (tags->>'problem')::INT < {half} GROUP BY ALL
         UNION ALL SELECT 'induction', NULL, * FROM induction
         UNION ALL SELECT 'paper', NULL, * FROM induction),
     distances AS (
-        SELECT *, abs(score - CASE set_name WHEN 'paper' THEN avg(score) OVER w ELSE median(score) OVER w END) AS distance
+        SELECT *, abs(score - CASE set_name WHEN 'paper' THEN avg(score) OVER w ELSE median(score) OVER w END) AS
+        distance
         FROM scores WHERE score NOT NULL WINDOW w AS (PARTITION BY set_name, subset))
     SELECT set_name, subset, layer, head,
         row_number() OVER (PARTITION BY set_name, subset ORDER BY round(distance, 10), layer, head) AS place
@@ -60,5 +62,6 @@ def kept_by_kind(orders: str, pruning: Run) -> str:
             WHERE run_id = '{pruning.run_id}' AND set_name = (tags->>'kind')
             GROUP BY ALL HAVING avg(baseline) > 0 AND avg(value) >= {KEPT_ACCURACY} * avg(baseline)) GROUP BY ALL),
     kept AS (SELECT set_name, layer, head FROM ({orders}) JOIN sizes USING (set_name) WHERE place > size)
-    FROM kept UNION ALL SELECT any_value(set_name) || ' only', layer, head FROM kept GROUP BY layer, head HAVING count(*) = 1
+    FROM kept UNION ALL SELECT any_value(set_name) || ' only', layer, head FROM kept GROUP BY layer, head
+    HAVING count(*) = 1
     ORDER BY ALL"""

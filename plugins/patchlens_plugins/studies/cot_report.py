@@ -22,7 +22,10 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
     info = runs["accuracy"].info
     heads = info["n_layers"] * info["n_heads"]
     weights = " Random weights." if info["model_options"].get("weights") == "random" else ""
-    pruned = f"On the pruned model of Table 1, with its heads ablated at {'the last token' if knockout_at == 'last' else knockout_at}."
+    pruned = (
+        "On the pruned model of Table 1, with its heads ablated at "
+        f"{'the last token' if knockout_at == 'last' else knockout_at}."
+    )
 
     def section(
         title: str, caption: str, step: str, sql: str, draw: Callable[[pl.DataFrame, Figure], None] | None = None
@@ -41,7 +44,10 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         sql = f"""FROM flow_nodes WHERE {ids["flow"]} AND example_id = (
             SELECT example_id FROM flow_trees JOIN examples USING (run_id, example_id)
             WHERE {ids["flow"]} AND subset = '{subtask}' AND nodes > 0 ORDER BY abs(nodes - 12), example_id LIMIT 1)"""
-        caption = f"Each head, the token it writes, the position and token it attends to, and what the residual holds there. {pruned}"
+        caption = (
+            "Each head, the token it writes, the position and token it attends to, "
+            f"and what the residual holds there. {pruned}"
+        )
         return Section(
             f"Figure {number}. A flow tree for subtask {subtask}",
             caption + weights,
@@ -66,16 +72,21 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
     sections = [
         section(
             "Accuracy per subtask",
-            "Top-token accuracy given the right chain so far. `whole_chain` is the share of problems whose whole chain and verdict "
-            "are right under greedy decoding. Published for Llama-2 7B: 35.9% on fictional and 52.5% on false ontologies.",
+            "Top-token accuracy given the right chain so far. "
+            "`whole_chain` is the share of problems whose whole chain and verdict "
+            "are right under greedy decoding. Published for Llama-2 7B: "
+            "35.9% on fictional and 52.5% on false ontologies.",
             "accuracy",
-            f"""SELECT task_options->>'ontology' AS ontology, subset::INT AS subtask, n, accuracy, completion_accuracy AS whole_chain
-            FROM evaluation_summary JOIN runs USING (run_id) WHERE {ids["accuracy"]} OR {ids["accuracy-false"]} ORDER BY ALL""",
+            f"""SELECT task_options->>'ontology' AS ontology, subset::INT AS subtask, n, accuracy,
+                completion_accuracy AS whole_chain
+            FROM evaluation_summary JOIN runs USING (run_id) WHERE {ids["accuracy"]} OR {ids["accuracy-false"]}
+            ORDER BY ALL""",
             _draw_accuracy,
         ),
         section(
             "Decision scores",
-            "All heads are mean-ablated at the last token, and one is restored: the share of the answer's probability that returns. "
+            "All heads are mean-ablated at the last token, and one is restored: "
+            "the share of the answer's probability that returns. "
             "Each panel has its own scale.",
             "decision",
             f"SELECT subset AS subtask, layer, head, effect FROM patching_summary WHERE {ids['decision']}",
@@ -91,24 +102,29 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         ),
         section(
             "Induction scores",
-            "All heads are mean-ablated at B1, B2 or C, and one is restored: the share of the KL divergence that goes, averaged over the three.",
+            "All heads are mean-ablated at B1, B2 or C, and one is restored: "
+            "the share of the KL divergence that goes, averaged over the three.",
             "induction",
             queries.induction_scores(runs["induction"]),
             by_head("score"),
         ),
         section(
             "Figure 2. The heads of one kind, on every subtask",
-            "Only the heads that one kind of subtask needs for 90% of its accuracy are kept. `only` keeps those that no other kind needs, "
+            "Only the heads that one kind of subtask needs for 90% of its accuracy are kept. "
+            "`only` keeps those that no other kind needs, "
             "and has no panel if there are none.",
             "overlap",
-            f"""SELECT set_name AS kept, subset::INT AS subtask, relative AS relative_accuracy, 1 - size / {heads} AS share_of_heads
+            f"""SELECT set_name AS kept, subset::INT AS subtask, relative AS relative_accuracy,
+                1 - size / {heads} AS share_of_heads
             FROM ablation_summary WHERE {ids.get("overlap", "false")} ORDER BY ALL""",
             _draw_overlap,
         ),
         section(
             "Figure 3. Accuracy as heads are pruned",
-            "Heads are mean-ablated at the last token, least important first. `median`: by distance from the median of the subtask's "
-            "decision score. `paper`: by distance from the mean of the induction score. Ranked on other problems than those measured.",
+            "Heads are mean-ablated at the last token, least important first. `median`: "
+            "by distance from the median of the subtask's "
+            "decision score. `paper`: by distance from the mean of the induction score. "
+            "Ranked on other problems than those measured.",
             "pruning",
             f"""SELECT subset AS subtask, set_name AS "order", size AS heads_removed, relative AS relative_accuracy
             FROM ablation_summary WHERE {ids["pruning"]} AND set_name IN ('median', 'paper', 'random')""",
@@ -116,16 +132,19 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         ),
         section(
             "Table 1. The most heads that can go",
-            f"The largest set, of {heads} heads, that keeps 90% of accuracy. For Llama-2 7B the paper gives 475 to 663 of 1,024.",
+            f"The largest set, of {heads} heads, that keeps 90% of accuracy. "
+            "For Llama-2 7B the paper gives 475 to 663 of 1,024.",
             "pruning",
             f"""SELECT subset::INT AS subtask, max(n) AS examples, max(size) FILTER (set_name = 'median') AS removed,
                 max(relative) FILTER (set_name = 'median') AS relative_accuracy,
-                max(size) FILTER (set_name = 'paper') AS in_the_papers_order, max(size) FILTER (set_name = 'random') AS in_random_order
+                max(size) FILTER (set_name = 'paper') AS in_the_papers_order,
+                    max(size) FILTER (set_name = 'random') AS in_random_order
             FROM ({queries.largest_sets(runs["pruning"])}) GROUP BY ALL ORDER BY ALL""",
         ),
         section(
             "Figure 4. Token mixing",
-            "Test accuracy in telling related, negated and unrelated words apart from their two residuals, before each layer. "
+            "Test accuracy in telling related, negated and unrelated words apart from their two residuals, "
+            "before each layer. "
             "Layer 0 is the embedding, chance is 1/3, and the control is trained on shuffled labels.",
             "probes",
             f"""SELECT probe, subset AS shots, layer, score AS accuracy FROM probes WHERE {ids["probes"]}
@@ -134,14 +153,16 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         ),
         section(
             "Figure 5. Context abidance",
-            f"The share of tokens, in the question and the chain, at which a head's top token makes a bigram of the prompt. {pruned}",
+            "The share of tokens, in the question and the chain, "
+            f"at which a head's top token makes a bigram of the prompt. {pruned}",
             "lens",
             f"SELECT subset AS subtask, layer, head, abidance FROM context_abidance_summary WHERE {ids['lens']}",
             by_head("abidance", "subtask"),
         ),
         section(
             "Figure 6. Answer writers",
-            f"The answer's probability in a head's output where it is the top token, and 0 elsewhere, averaged over examples. {pruned}",
+            "The answer's probability in a head's output where it is the top token, and 0 elsewhere, "
+            f"averaged over examples. {pruned}",
             "lens",
             f"""SELECT subset AS subtask, layer, head, avg(answer_prob * (answer_rank = 0)::INT) AS probability
             FROM logit_lens JOIN examples USING (run_id, example_id) WHERE {ids["lens"]} GROUP BY ALL""",
@@ -149,7 +170,8 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         ),
         section(
             "Figure 7. Where the answer is collected",
-            f"Heads of the flow trees that attend most to an occurrence of the answer, by the region in which it lies. {pruned}",
+            "Heads of the flow trees that attend most to an occurrence of the answer, "
+            f"by the region in which it lies. {pruned}",
             "flow",
             f"SELECT subset AS subtask, region, layer, head, n FROM answer_sources WHERE {ids['flow']}",
             lambda frame, figure: _draw_sources(frame, figure, info["n_layers"], info["n_heads"]),
@@ -170,12 +192,15 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             "Sizes of the trees",
             "Examples without an answer writer have no tree. A tree is cut if a cap left a head out.",
             "flow",
-            f"SELECT subset::INT AS subtask, * EXCLUDE (run_id, subset) FROM flow_summary WHERE {ids['flow']} ORDER BY 1",
+            "SELECT subset::INT AS subtask, * EXCLUDE (run_id, "
+            f"subset) FROM flow_summary WHERE {ids['flow']} ORDER BY 1",
         ),
     ]
     intro = (
-        f"The analyses of Dutta et al. (2024) on {info['model']}: {info['n_layers']} layers of {info['n_heads']} heads, in {info['dtype']}.{weights} "
-        f"After the accuracies, they use {'only the examples that the model gets right' if correct_only else 'all examples'}. "
+        f"The analyses of Dutta et al. (2024) on {info['model']}: "
+        f"{info['n_layers']} layers of {info['n_heads']} heads, in {info['dtype']}.{weights} "
+        "After the accuracies, they use "
+        f"{'only the examples that the model gets right' if correct_only else 'all examples'}. "
         "Intervals are 95%, and treat examples as independent, though those of one problem share their text. "
         f"Rounding moves logits by about {runs['decision'].info['audit_error'] or 0:.1g}."
     )
@@ -196,7 +221,7 @@ def _curves(
 
 def _draw_accuracy(frame: pl.DataFrame, figure: Figure) -> None:
     for panel, part in facets(frame, figure, "ontology", size=(4.8, 3), sharey=True):
-        bars = panel.bar([*map(str, part["subtask"]), "whole\nchain"], [*part["accuracy"], part["whole_chain"].max()])
+        bars = panel.bar([*map(str, part["subtask"]), "whole\nchain"], [*part["accuracy"], part["whole_chain"][0]])
         panel.bar_label(bars, fmt="%.2f", fontsize=7)
         panel.set(xlabel="subtask", ylabel="accuracy", ylim=(0, 1.08))
 

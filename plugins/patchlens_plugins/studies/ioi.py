@@ -25,7 +25,8 @@ class IoiStudy(Study):
         step("accuracy", "evaluate", {"metric": "logit_diff"}, n=max(n, 200))
         step("logits", "path-patching", {}, n=max(n, 200))
         for name, previous, inputs in (("queries", "logits", "q"), ("values", "queries", "v")):
-            receivers = f"""SELECT layer, head FROM path_patching_summary WHERE run_id = '{runs[previous].run_id}' AND layer > 0
+            receivers = f"""SELECT layer, head FROM path_patching_summary WHERE run_id = '{runs[previous].run_id}'
+                AND layer > 0
                 AND relative_change <= -{self.threshold} ORDER BY relative_change LIMIT 4"""
             if lab.sql(receivers).is_empty():
                 break
@@ -33,6 +34,9 @@ class IoiStudy(Study):
         step("shares", "logit-attribution", {"difference": True})
         step("attention", "attention", {"keys": "IO,S1,S2"})
         step("attribution", "attribution", {"site": "z", "steps": 4, "confirm": 20})
-        ranking = f"SELECT layer, head FROM attribution_summary WHERE run_id = '{runs['attribution'].run_id}' ORDER BY abs(estimate) DESC, layer, head"
+        ranking = (
+            f"SELECT layer, head FROM attribution_summary WHERE run_id = '{runs['attribution'].run_id}' ORDER BY "
+            "abs(estimate) DESC, layer, head"
+        )
         step("faithfulness", "faithfulness", {"ranking": ranking}, seed=1)
         return write(runs, self.threshold)

@@ -1,6 +1,6 @@
 """The IOI study's report."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import polars as pl
 
@@ -8,6 +8,7 @@ from patchlens import Finding, Report, Run, Section
 from patchlens.figures import Figure, heatmaps, lines
 from patchlens_plugins.drawing import Box, draw_graph
 
+Draw = Callable[[pl.DataFrame, Figure], None]
 _STAGES = {
     "logits": "the logits",
     "queries": "the strongest of those heads' queries",
@@ -19,13 +20,13 @@ _INHIBITORS = {"7.3", "7.9", "8.6", "8.10"}
 
 
 def write(runs: Mapping[str, Run], threshold: float) -> Report:
-    def section(title: str, caption: str, step: str, sql: str, draw: object = None) -> Section:
+    def section(title: str, caption: str, step: str, sql: str, draw: Draw | None = None) -> Section:
         run = runs[step]
         return Section(
             title, caption, f"{run.info['task_options']['n']} prompts.", sql.replace("$run", f"'{run.run_id}'"), draw
-        )  # type: ignore[arg-type]
+        )
 
-    def own(step: str) -> object:
+    def own(step: str) -> Draw:
         return lambda _, figure: runs[step].plot(figure)
 
     stages = [step for step in _STAGES if step in runs]
@@ -38,7 +39,8 @@ def write(runs: Mapping[str, Run], threshold: float) -> Report:
     sections = [
         section(
             "The circuit",
-            f"Heads whose corrupt output changes the logit difference by at least {threshold:.0%}: directly, then through the strongest "
+            f"Heads whose corrupt output changes the logit difference by at least {threshold:.0%}: directly, "
+            "then through the strongest "
             "of those heads' queries, then through the next ones' values. A group of receivers is patched as one.",
             stages[-1],
             circuit + " ORDER BY stage, relative_change",
@@ -70,13 +72,16 @@ def write(runs: Mapping[str, Run], threshold: float) -> Report:
         ),
         section(
             "Attribution beside exact patching",
-            "The change in logit difference when a head's clean output is written into the corrupt run, by integrated gradients and exactly.",
+            "The change in logit difference when a head's clean output is written into the corrupt run, "
+            "by integrated gradients and exactly.",
             "attribution",
-            "SELECT layer, head, estimate, exact FROM attribution_summary WHERE run_id = $run AND exact NOT NULL ORDER BY abs(exact) DESC",
+            "SELECT layer, head, estimate, exact FROM attribution_summary WHERE run_id = $run AND exact NOT "
+            "NULL ORDER BY abs(exact) DESC",
         ),
         section(
             "Faithfulness",
-            "The top k heads by attribution are kept, and all others take their corrupt outputs, on prompts that the ranking has not seen.",
+            "The top k heads by attribution are kept, and all others take their corrupt outputs, "
+            "on prompts that the ranking has not seen.",
             "faithfulness",
             "SELECT ranking, k, faithfulness FROM faithfulness_summary WHERE run_id = $run",
             lambda frame, figure: lines(figure.subplots(), frame, "k", "faithfulness", "ranking"),
@@ -93,9 +98,15 @@ def write(runs: Mapping[str, Run], threshold: float) -> Report:
 
 
 def _findings(runs: Mapping[str, Run]) -> list[Finding]:
-    query = "SELECT avg(value), stddev_samp(value) / sqrt(count(*)), avg((value > 0)::INT) FROM evaluation WHERE run_id = $run"
+    query = (
+        "SELECT avg(value), stddev_samp(value) / sqrt(count(*)), "
+        "avg((value > 0)::INT) FROM evaluation WHERE run_id = $run"
+    )
     mean, error, right = runs["accuracy"].sql(query).row(0)
-    query = "SELECT layer || '.' || head, relative_change FROM path_patching_summary WHERE run_id = $run ORDER BY relative_change"
+    query = (
+        "SELECT layer || '.' || head, relative_change FROM path_patching_summary WHERE run_id = $run ORDER BY "
+        "relative_change"
+    )
     direct = dict(runs["logits"].sql(query).rows())
     steering = [name for name, _ in runs["queries"].sql(query).rows()[:4]] if "queries" in runs else []
     return [

@@ -6,7 +6,7 @@ from patchlens import Lab, Listed, Report, Run, Study, option
 
 _EPOCHS = {
     "quick": {"epochs": 5000, "other_epochs": 3000, "modular_epochs": 2000},
-    "paper": {"epochs": 100_000, "other_epochs": 20_000, "modular_epochs": 40_000},
+    "paper": {"epochs": 100_000, "other_epochs": 20_000, "modular_epochs": 30_000},
 }
 _SEED = 999
 
@@ -20,7 +20,7 @@ class KnapsackStudy(Study):
     other_epochs: int | None = option(
         None, "Of the split by problem, and of further seeds. Default: 3,000, or 20,000.", ge=1
     )
-    modular_epochs: int | None = option(None, "Of the modular model. Default: 2,000, too few to grok, or 40,000.", ge=1)
+    modular_epochs: int | None = option(None, "Of the modular model. Default: 2,000, too few to grok, or 30,000.", ge=1)
     seeds: Listed[int] | None = option(None, "Further seeds, for both splits. Default: none, or 1 and 2.")
     rows: int = option(2048, "Rows on which the model is analysed.", ge=64)
 

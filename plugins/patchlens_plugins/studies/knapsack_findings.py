@@ -55,7 +55,10 @@ def _modular(run: Run) -> Finding:
 
 
 def _attention(run: Run) -> list[Finding]:
-    query = "SELECT avg(weight) AS weight FROM attention_patterns WHERE run_id = $run AND query_index = 8 GROUP BY key_index ORDER BY key_index"
+    query = (
+        "SELECT avg(weight) AS weight FROM attention_patterns WHERE run_id = $run AND query_index = 8 GROUP BY "
+        "key_index ORDER BY key_index"
+    )
     mass = run.sql(query)["weight"].to_list()
     weights, prices = sum(mass[:4]), sum(mass[4:8])
     return [
@@ -81,12 +84,14 @@ def _spectra(runs: Mapping[str, Run]) -> list[Finding]:
     return [
         Finding(
             "The embedding's spectrum is like a random matrix's, while the modular model's drops sharply.",
-            f"Effective rank {ours[rank]:.1f} of 11, against {noise[rank]:.1f} at random. The modular model has {modular[rank]:.1f} of 113.",
+            f"Effective rank {ours[rank]:.1f} of 11, against {noise[rank]:.1f} at random. "
+            f"The modular model has {modular[rank]:.1f} of 113.",
             _verdict(ours[rank] > 0.8 * noise[rank]),
         ),
         Finding(
             "Its principal components are not sinusoids.",
-            f"Their strongest frequency holds {ours[power]:.0%} of the power, against {noise[power]:.0%} at random and {modular[power]:.0%} in the modular model.",
+            f"Their strongest frequency holds {ours[power]:.0%} of the power, "
+            f"against {noise[power]:.0%} at random and {modular[power]:.0%} in the modular model.",
             _verdict(ours[power] < 0.8),
         ),
     ]
@@ -95,7 +100,10 @@ def _spectra(runs: Mapping[str, Run]) -> list[Finding]:
 def _lens(run: Run) -> Finding:
     summary = run.sql("SELECT site, arg_max(top_share, layer) FROM logit_lens_summary WHERE run_id = $run GROUP BY ALL")
     before, middle, after = (dict(summary.rows())[site] for site in ("resid_pre", "resid_mid", "resid_post"))
-    measured = f"On test rows the answer is the top token for {before:.0%} after the embedding, {middle:.0%} after attention and {after:.0%} after the MLP."
+    measured = (
+        f"On test rows the answer is the top token for {before:.0%} after the embedding, "
+        f"{middle:.0%} after attention and {after:.0%} after the MLP."
+    )
     return Finding("The MLP does most to shape the answer.", measured, _verdict(after - middle > middle - before))
 
 
@@ -106,8 +114,10 @@ def _probes(run: Run) -> Finding:
     fourth = probes.filter("seen", token_index=3)["score"].to_list()
     last = probes.filter(token_index=8).group_by("label").agg(pl.col("score").max())["score"].to_list()
     measured = (
-        f"At the fourth token, the four inputs seen so far have R² from {min(fourth):.2f} to {max(fourth):.2f}. No input that lies ahead "
-        f"of a token exceeds {unseen:.3f} there. At the last token, the best head for each input has {min(last):.2f} to {max(last):.2f}."
+        f"At the fourth token, the four inputs seen so far have R² from {min(fourth):.2f} to "
+        f"{max(fourth):.2f}. No input that lies ahead "
+        f"of a token exceeds {unseen:.3f} there. At the last token, "
+        f"the best head for each input has {min(last):.2f} to {max(last):.2f}."
     )
     return Finding(
         "Four inputs are stored perfectly, and the other five not at all.",
@@ -117,11 +127,17 @@ def _probes(run: Run) -> Finding:
 
 
 def _patching(runs: Mapping[str, Run]) -> Finding:
-    query = "SELECT avg(value), avg(clean) FROM patching JOIN patching_baselines USING (run_id, example_id) WHERE run_id = $run AND layer = 0"
+    query = (
+        "SELECT avg(value), avg(clean) FROM patching JOIN patching_baselines USING (run_id, "
+        "example_id) WHERE run_id = $run AND layer = 0"
+    )
     (capacity, clean), (weight, _), (price, _) = (
         runs[f"patch-{name}"].sql(query).row(0) for name in ("capacity", "weight", "price")
     )
-    measured = f"On training rows, the loss goes from {clean:.3f} to {capacity:.1f}. Another weight gives {weight:.1f}, and another price {price:.1f}."
+    measured = (
+        f"On training rows, the loss goes from {clean:.3f} to {capacity:.1f}. Another weight gives {weight:.1f}, "
+        f"and another price {price:.1f}."
+    )
     return Finding(
         "Patching the capacity raises the loss from 0 to 23.9: the model depends on it.",
         measured,

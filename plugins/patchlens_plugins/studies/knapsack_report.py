@@ -34,7 +34,8 @@ def write(lab: Lab, runs: Mapping[str, Run]) -> Report:
     )
     trained = ", ".join(f"'{run.run_id}'" for run in runs.values() if run.method == "toy")
     name = "concat_ws(', ', task, 'by ' || (task_options->>'split'), 'seed ' || seed)"
-    spectra = f"""SELECT CASE WHEN {ids["spectrum"]} THEN 'knapsack' ELSE 'modular' END AS embedding, * EXCLUDE (run_id, weight)
+    spectra = f"""SELECT CASE WHEN {ids["spectrum"]} THEN 'knapsack' ELSE 'modular' END AS embedding,
+        * EXCLUDE (run_id, weight)
         FROM {{}} WHERE ({ids["spectrum"]} OR {ids["spectrum-modular"]})"""
     patches = " OR ".join(ids[f"patch-{part}"] for part in ("capacity", "weight", "price"))
     embeddings = "The rows of the numbers: 11 for knapsack, 113 for modular."
@@ -43,15 +44,18 @@ def write(lab: Lab, runs: Mapping[str, Run]) -> Report:
             "Figures 1 and 2. Prices and weights",
             "The exhaustive set, on which the model is trained, and the high-variance generator.",
             f"Exhaustive: {rows('exhaustive')} Random: {rows('random')}",
-            f"""SELECT task_options->>'generator' AS data, CASE tag[1] WHEN 'P' THEN 'price' ELSE 'weight' END AS quantity, value::INT AS value, sum(n) AS items
-            FROM histogram JOIN runs USING (run_id) WHERE ({ids["exhaustive"]} OR {ids["random"]}) AND tag <> 'capacity' GROUP BY ALL""",
+            f"""SELECT task_options->>'generator' AS data,
+                CASE tag[1] WHEN 'P' THEN 'price' ELSE 'weight' END AS quantity, value::INT AS value, sum(n) AS items
+            FROM histogram JOIN runs USING (run_id) WHERE ({ids["exhaustive"]} OR {ids["random"]})
+                AND tag <> 'capacity' GROUP BY ALL""",
             _bars("value", "items", "data", "quantity", same_scale=False),
         ),
         Section(
             "Figure 3. Training",
             "Loss and accuracy. By row, nearly every test row has a reordered twin in training; by problem, none has.",
             "30% of 6,336 rows, or of 12,769 for modular, are for training.",
-            f"SELECT {name} AS model, training.* EXCLUDE (run_id) FROM training JOIN runs USING (run_id) WHERE run_id IN ({trained}) AND epoch > 0 ORDER BY 1, epoch",
+            f"SELECT {name} AS model, training.* EXCLUDE (run_id) FROM training JOIN runs USING (run_id) "
+            f"WHERE run_id IN ({trained}) AND epoch > 0 ORDER BY 1, epoch",
             _draw_training,
         ),
         Section(
@@ -77,16 +81,21 @@ def write(lab: Lab, runs: Mapping[str, Run]) -> Report:
         ),
         Section(
             "Figure 7. Logit lens",
-            "The last token's residual after the embedding (resid_pre), attention (resid_mid) and the MLP (resid_post), on test rows.",
+            "The last token's residual after the embedding (resid_pre), "
+            "attention (resid_mid) and the MLP (resid_post), on test rows.",
             rows("lens"),
-            f"SELECT site, layer, answer_prob, median_rank, top_share FROM logit_lens_summary WHERE {ids['lens']} ORDER BY layer, list_position(['resid_pre', 'resid_mid'], site)",
+            "SELECT site, layer, answer_prob, median_rank, "
+            f"top_share FROM logit_lens_summary WHERE {ids['lens']} ORDER BY layer, "
+            "list_position(['resid_pre', 'resid_mid'], site)",
         ),
         Section(
             "Figure 8. Probes at every position",
-            "R² of a linear regression from a head's output to each input, on held-out rows. Causal masking hides all that lies ahead of a token, "
+            "R² of a linear regression from a head's output to each input, on held-out rows. "
+            "Causal masking hides all that lies ahead of a token, "
             "so the column of token 3 is what the paper's table shows: four inputs, and nothing of the other five.",
             rows("probes"),
-            f"""SELECT head, token_index, {_NAMES}[list_position({runs["probes"].params["label"]}, label)] AS input, greatest(score, 0) AS r2
+            f"""SELECT head, token_index, {_NAMES}[list_position({runs["probes"].params["label"]}, label)] AS input,
+                greatest(score, 0) AS r2
             FROM probes WHERE {ids["probes"]} AND layer = 0""",
             grid("token_index", "input", "r2", "head"),
         ),
@@ -95,15 +104,19 @@ def write(lab: Lab, runs: Mapping[str, Run]) -> Report:
             "The loss on training rows when one input's residual is taken from a row with another value there.",
             rows("patch-capacity"),
             f"""SELECT position, avg(clean) AS original_loss, avg(value) AS patched_loss, avg(value - clean) AS change
-            FROM patching JOIN patching_baselines USING (run_id, example_id, position) WHERE ({patches}) AND layer = 0 GROUP BY ALL ORDER BY ALL""",
+            FROM patching JOIN patching_baselines USING (run_id, example_id, position) WHERE ({patches}) AND layer = 0
+            GROUP BY ALL ORDER BY ALL""",
         ),
         Section(
             "Figure 10. Configuration",
-            "4 heads, an MLP four times as wide as the residual, ReLU and no norms. The paper gives no optimizer settings, so these are the usual "
+            "4 heads, an MLP four times as wide as the residual, ReLU and no norms. "
+            "The paper gives no optimizer settings, so these are the usual "
             "ones for grokking: full batch, betas 0.9 and 0.98.",
             "One row per model.",
-            f"""SELECT {name} AS model, params->>'epochs' AS epochs, params->>'layers' AS layers, params->>'width' AS width,
-                params->>'learning_rate' AS learning_rate, params->>'weight_decay' AS weight_decay, train_accuracy, test_accuracy
+            f"""SELECT {name} AS model, params->>'epochs' AS epochs, params->>'layers' AS layers,
+                params->>'width' AS width,
+                params->>'learning_rate' AS learning_rate, params->>'weight_decay' AS weight_decay, train_accuracy,
+                    test_accuracy
             FROM runs JOIN training_summary USING (run_id) WHERE run_id IN ({trained}) ORDER BY ALL""",
         ),
         Section(
@@ -115,14 +128,16 @@ def write(lab: Lab, runs: Mapping[str, Run]) -> Report:
         ),
         Section(
             "Figures 12 to 16 and 21 to 24. Attention from the capacity",
-            "The capacity is the last token, so its attention to weights and prices is also the attention behind the prediction.",
+            "The capacity is the last token, so its attention to weights and prices is also the attention "
+            "behind the prediction.",
             rows("attention"),
             bars("query_index = 8", f"{_NAMES}[key_index + 1]"),
             _bars("token", "attention", "head"),
         ),
         Section(
             "Figures 17 to 20. Attention from a price to its item's weight",
-            "The later token attends to the earlier. With one layer, attention at these tokens cannot reach the prediction.",
+            "The later token attends to the earlier. With one layer, "
+            "attention at these tokens cannot reach the prediction.",
             rows("attention"),
             bars("query_index = key_index + 4 AND key_index < 4", "'item ' || (key_index + 1)"),
             _bars("token", "attention", "head"),
@@ -134,7 +149,10 @@ def write(lab: Lab, runs: Mapping[str, Run]) -> Report:
             f"SELECT layer, head, baseline, mean AS ablated FROM ablation_summary WHERE {ids['ablation']} ORDER BY ALL",
         ),
     ]
-    intro = f"The paper's analyses on {runs['lens'].info['model']}. Unless a figure says otherwise, it shows that one model."
+    intro = (
+        f"The paper's analyses on {runs['lens'].info['model']}. Unless a figure says otherwise, "
+        "it shows that one model."
+    )
     return Report("A one-layer transformer on 0-1 knapsack", intro, sections, findings(runs))
 
 

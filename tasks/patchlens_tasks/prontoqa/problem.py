@@ -27,7 +27,10 @@ class Problem:
 
     @property
     def question(self) -> str:
-        return f"### Input:\n{' '.join(self.facts)} True or false: {self.query} Let us think step by step.\n### Response:\n"
+        return (
+            f"### Input:\n{' '.join(self.facts)} True or false: "
+            f"{self.query} Let us think step by step.\n### Response:\n"
+        )
 
     @property
     def response(self) -> str:
@@ -68,7 +71,7 @@ def locate(parts: Sequence[str], start: int) -> list[dict[str, Span]]:
     return places
 
 
-def subtasks(problem: Problem, name: str, number: int, nouns: Sequence[str]) -> Iterator[Example]:
+def subtasks(problem: Problem, name: str, number: int, nouns: list[str]) -> Iterator[Example]:
     """One example for the subject and one for the predicate of each sentence of the chain."""
     before, shot_spans = lay_out(problem.shots)
     opening = before + problem.question
@@ -107,7 +110,7 @@ def subtasks(problem: Problem, name: str, number: int, nouns: Sequence[str]) -> 
             pool = words.NAMES if is_name else words.ADJECTIVES if is_adjective else nouns
             others = [
                 word for word in pool[number % len(pool) :] + pool[: number % len(pool)] if stem(word) not in used
-            ]  # type: ignore[operator]
+            ]
             if " a " in prompt or " an " in prompt:  # The article stays as it is.
                 others.sort(key=lambda word: words.starts_with_vowel(word) != words.starts_with_vowel(answer))
             seen = {answer, *(prompt[slice(*span)] for span in found)}
