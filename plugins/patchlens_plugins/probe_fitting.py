@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
 MLP_WIDTHS = (128, 64, 32)
-_RIDGE = 1e-4
 
 
 def standardize(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,16 +16,16 @@ def standardize(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
     return (train - mean).div_(spread), (test - mean).div_(spread)
 
 
-def least_squares(x: Tensor, targets: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+def least_squares(x: Tensor, targets: Tensor, test: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
     """Ridge regression for [labelling, example] targets. Returns [labelling, probe, example] on both sets."""
     x64, y = x.double(), targets.double().T
     dual = x.shape[1] < x.shape[2]
     gram = x64 @ x64.mT if dual else x64.mT @ x64
-    gram.diagonal(dim1=1, dim2=2).add_(_RIDGE * x.shape[1])
+    gram.diagonal(dim1=1, dim2=2).add_(ridge * x.shape[1])
     weights = (
         x64.mT @ torch.linalg.solve(gram, y.expand(len(x), -1, -1)) if dual else torch.linalg.solve(gram, x64.mT @ y)
     )
-    return (x @ weights.float()).permute(2, 0, 1), (test @ weights.float()).permute(2, 0, 1)
+    return (x64 @ weights).permute(2, 0, 1), (test.double() @ weights).permute(2, 0, 1)
 
 
 def descend(

@@ -89,6 +89,7 @@ class Probing(Method):
     test_share: float = option(0.25, "The share for testing, unless the task has its own split.", gt=0, lt=1)
     epochs: int = option(60, "Passes of Adam. Linear regression is solved exactly instead.", ge=1)
     learning_rate: float = option(3e-3, "Adam's step size.", gt=0)
+    ridge: float = option(1e-4, "The penalty of linear regression, per example, on features of unit variance.", gt=0)
     batch_size: int = option(128, "Examples per step.", ge=1)
 
     tables = (Probe, Sample)
@@ -184,7 +185,7 @@ class Probing(Method):
         targets = torch.stack([seen, shuffled])
         for probe in dict.fromkeys(self.probe):
             if probe == "linear" and not classes:
-                on_train, on_test = probe_fitting.least_squares(train, targets, test)
+                on_train, on_test = probe_fitting.least_squares(train, targets, test, self.ridge)
             else:
                 on_train, on_test = probe_fitting.descend(
                     train,

@@ -54,7 +54,8 @@ class KnapsackStudy(Study):
             step(generator, "histogram", {"tags": inputs}, generator=generator, rows=None)
         step("attention", "attention", {"queries": "all", "keys": inputs, "patterns": "heads"})
         step("lens", "logit-lens", {"site": "resid_pre,resid_mid,resid_post"}, only="test")
-        step("probes", "probing", {"site": "z", "positions": "each", "label": inputs}, rows=None)
+        # The paper regresses without a penalty.
+        step("probes", "probing", {"site": "z", "positions": "each", "label": inputs, "ridge": 1e-13}, rows=None)
         for corrupt, position in (("capacity", "capacity"), ("weight", "weights"), ("price", "prices")):
             patch = {"site": "resid_pre", "positions": position, "direction": "noise", "metric": "loss"}
             step(f"patch-{corrupt}", "patching", patch, corrupt=corrupt, only="train")

@@ -108,22 +108,16 @@ def _lens(run: Run) -> Finding:
 
 
 def _probes(run: Run) -> Finding:
-    order = {label: i for i, label in enumerate(run.params["label"])}
-    probes = run.frame().with_columns(seen=pl.col("label").replace_strict(order) <= pl.col("token_index"))
-    unseen = max(probes.filter(~pl.col("seen"))["score"])
-    fourth = probes.filter("seen", token_index=3)["score"].to_list()
+    probes, weights = run.frame().filter(layer=0), pl.col("label").str.starts_with("W")
+    seen, ahead = (probes.filter(side, token_index=3)["score"].to_list() for side in (weights, ~weights))
     last = probes.filter(token_index=8).group_by("label").agg(pl.col("score").max())["score"].to_list()
     measured = (
-        f"At the fourth token, the four inputs seen so far have R² from {min(fourth):.2f} to "
-        f"{max(fourth):.2f}. No input that lies ahead "
-        f"of a token exceeds {unseen:.3f} there. At the last token, "
-        f"the best head for each input has {min(last):.2f} to {max(last):.2f}."
+        f"At the fourth token, the four inputs seen so far have R² from {min(seen):.2f} to {max(seen):.2f}, and the "
+        f"five that causal masking hides at most {max(ahead):.3f}. At the last token, which makes the prediction, the "
+        f"best head for each of the nine has {min(last):.2f} to {max(last):.2f}."
     )
-    return Finding(
-        "Four inputs are stored perfectly, and the other five not at all.",
-        measured,
-        _verdict(sum(score < 0.05 for score in last) == 5),
-    )
+    claim = "The model stores four inputs perfectly, and the other five not at all."
+    return Finding(claim, measured, _verdict(sum(score < 0.05 for score in last) == 5))
 
 
 def _patching(runs: Mapping[str, Run]) -> Finding:
