@@ -6,13 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import ROOT
 from typer.testing import CliRunner
 
 import patchlens
 from patchlens.cli import app
 from patchlens.host.reference import reference
 from patchlens.testing import save_tiny_model
+from support import ROOT
 
 WORDS = "When Mary and John left, gave a pen to Germany China Iran Iraq Berlin Beijing Tehran Baghdad city"
 

@@ -228,6 +228,19 @@ def test_a_live_models_changed_weights_are_seen():
     close(model.logits([TOKENS])[0], own_logits(raw, TOKENS)[-1])
 
 
+def test_a_weight_or_hook_that_changes_within_a_run_is_seen():
+    raw = copy.deepcopy(family_model("llama2"))
+    model, projection = patchlens.load(raw), raw.model.layers[0].self_attn.v_proj
+    with model.sharing(), torch.no_grad():
+        for change in (
+            lambda: None,
+            lambda: projection.weight.mul_(2),
+            lambda: projection.register_forward_hook(lambda *a: -a[2]),
+        ):
+            change()
+            close(model.logits([TOKENS])[0], own_logits(raw, TOKENS)[-1])
+
+
 def test_too_long(lab):
     short = save_tiny_model("short", max_position_embeddings=8)
     with pytest.raises(PatchlensError, match="Example '4' needs 9 tokens, and the model's context holds 8"):

@@ -57,5 +57,6 @@ def test_two_workers_give_the_rows_of_a_local_run(tiny):
             )
             close(*(run.frame().sort("example_id", "layer", "head")["value"] for run in (spread, local)))
             assert spread.info["fingerprint"] == local.info["fingerprint"]
+        assert lab.run("attribution", task=ROWS, params={"confirm": 2}).frame("attribution_exact").height == 24
         with pytest.raises(PatchlensError, match="Did you mean 'subject'"):
             lab.run("patching", task=TASK, params={"positions": "subjet"})

@@ -41,8 +41,9 @@ class AttentionOutput:
             out = out if edited is result else out + (edited - result).sum(-2)
         out = tap("attn_out", layer, out)
         if tap.wants("resid_mid", layer):
-            mid = self.residual + out
+            residual = self.residual.to(out.device)
+            mid = residual + out
             edited = tap("resid_mid", layer, mid)
             if edited is not mid:  # Both branches are equal, and each rounds least where it is taken.
-                out = torch.where(edited == mid, out + (edited - mid), edited - self.residual)
+                out = torch.where(edited == mid, out + (edited - mid), edited - residual)
         return out

@@ -63,8 +63,11 @@ def connect(path: Path, *, write: bool = False) -> Iterator[Connection]:
 
 
 def _gate(path: Path) -> AbstractContextManager[object]:
-    """Held while waiting for the file, so that a stream of readers cannot starve a writer."""
-    return lock(path, "gate").acquire(poll_interval=0.005) if os.access(path.parent, os.W_OK) else nullcontext()
+    """Held while waiting for the file, so that a stream of readers cannot starve a writer. It is only a courtesy."""
+    try:
+        return lock(path, "gate").acquire(timeout=_SECONDS_BEFORE_TELLING, poll_interval=0.005)
+    except OSError:  # It timed out, or the folder is read-only.
+        return nullcontext()
 
 
 def _open(path: Path, write: bool) -> Connection:
@@ -87,7 +90,7 @@ def create(path: Path, script: str) -> None:
     """Make a new file under another name first, so that no one ever sees half a store."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _turn, _gate(path):
+        with _turn, lock(path, "create"):
             if path.exists() and path.stat().st_size:
                 return
             draft = path.with_name(f"{path.name}.{os.getpid()}.new")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from filelock import Timeout
 
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _JSON_COLUMNS = [column.name for column in format.RUN_TABLES[0].columns if column.type == "JSON"]
+
+
+class Progress(NamedTuple):
+    chunks: set[int]
+    tensors: set[str]
+    audit_error: float | None
 
 
 class Store:
@@ -100,8 +106,8 @@ class Store:
         finally:
             held.release()
 
-    def start(self, run: Mapping[str, Any], tables: Iterable[Table], views: Iterable[View]) -> set[int]:
-        """Begin a run, or take it up again. Returns the chunks that are already there."""
+    def start(self, run: Mapping[str, Any], tables: Iterable[Table], views: Iterable[View]) -> Progress:
+        """Begin a run, or take it up again. Returns what is already there."""
         run_id = run["run_id"]
         with connect(self.path, write=True) as db:
             for table in tables:
@@ -111,7 +117,11 @@ class Store:
             if not db.execute("FROM runs WHERE run_id = ?", [run_id]).fetchall():
                 db.execute("INSERT INTO runs (run_id, started_at) VALUES (?, ?)", [run_id, _now()])
             _update(db, run_id, {**run, "status": "running", "error": None, "finished_at": None})
-            return {chunk for (chunk,) in db.execute("SELECT chunk FROM chunks WHERE run_id = ?", [run_id]).fetchall()}
+            chunks, tensors, errors = (
+                {value for (value,) in db.execute(f"SELECT {what} WHERE run_id = ?", [run_id]).fetchall()}
+                for what in ("chunk FROM chunks", "name FROM tensors", "audit_error FROM runs")
+            )
+            return Progress(chunks, tensors, errors.pop())
 
     def commit(
         self,

@@ -66,7 +66,7 @@ def _csv(path: Path, text: str) -> Iterator[Record]:
             if "".join(cells).strip() and cells != header:
                 if len(cells) < width or "".join(cells[width:]).strip():
                     raise PatchlensError(
-                        f"{where}: this row has {len(cells)} cells, and the header has {width}. "
+                        f"{where}: this row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header has {width}. "
                         f"Give every cell, and put quotes around those that contain {delimiter!r}."
                     )
                 yield where, named(where, (pair for pair in zip(header, cells, strict=False) if pair[0].strip()))

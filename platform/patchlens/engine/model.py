@@ -36,7 +36,9 @@ class Model:
         self.seed = 0  # Of the generators that edit functions get.
         self._encoder, self._lens = Encoder(adapter), Lens(adapter)
         self.executor = Executor(adapter, self.unembed)
-        self._sharing, self._weights_seen = 0, 0
+        self._sharing, self._state = 0, object()
+        self._parameters = list(adapter.module.parameters())
+        self._hook_tables = [t for m in adapter.module.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
         self._token_text = cache(lambda token: self.decode([token]))
 
     def __repr__(self) -> str:
@@ -107,10 +109,10 @@ class Model:
     @contextmanager
     def sharing(self) -> Iterator[None]:
         """Within this block, text that one call computed is not computed again by the next. A run is one such block."""
-        versions = sum(parameter._version for parameter in self.adapter.module.parameters())
-        if versions != self._weights_seen:
+        state = [(p.data_ptr(), p._version) for p in self._parameters], [(*h,) for h in self._hook_tables]
+        if state != self._state:  # A weight or a hook has changed.
             self._forget()
-        self._sharing, self._weights_seen = self._sharing + 1, versions
+        self._sharing, self._state = self._sharing + 1, state
         try:
             yield
         finally:

@@ -60,7 +60,7 @@ def study(name: Place | type[Study], *, out: Place | None = None, params: Option
     with patchlens.Lab(**lab) as host:
         host.out = Path(out or Path("out") / (name.name if isinstance(name, type) else Path(name).stem))
         host.out.mkdir(parents=True, exist_ok=True)
-        if not isinstance(name, type) and Path(name).suffix == ".toml":
+        if not isinstance(name, type) and Path(name).suffix.lower() == ".toml":
             if params:
                 raise PatchlensError("A study file takes no --scale or -P: its options are in the file.")
             return write_report(run_grid(host, Path(name)), host.store, host.out)

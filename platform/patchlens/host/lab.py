@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import platform
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import contextmanager
 from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, get_args
 
-from patchlens.contracts.method import Context, Method, Producer, Trainer
+from patchlens.contracts.method import Method, Producer, Trainer
 from patchlens.contracts.options import Plugin, Resolved
 from patchlens.contracts.task import Example, Task
 from patchlens.engine.executor import NUMERICS
-from patchlens.engine.model import Model
 from patchlens.errors import PatchlensError
 from patchlens.host import chunks
+from patchlens.host.cluster import Cluster
 from patchlens.host.fingerprint import fingerprint
+from patchlens.host.job import Job
 from patchlens.host.loading import ModelRequest, choose_device
 from patchlens.host.progress import progress, say
 from patchlens.host.registry import PluginLike, Registry
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from patchlens.host.recorder import Recorder
-    from patchlens.host.workers import Workers
+    from patchlens.host.remote import RemoteJob
     from patchlens_store import Store
 
 Options = Mapping[str, Any] | None
@@ -71,14 +73,15 @@ class Lab:
         self.out = Path("out")  # Where a study keeps its report and checkpoints.
         self._store_path, self._ray, self._n_workers = store, ray, workers
         self._held: tuple[object, ModelRequest] | None = None
-        self._sharing, self._exit = ExitStack(), ExitStack()
+        self._cluster: Cluster | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._sharing.close()
-        self._exit.close()
+        if self._cluster:
+            self._cluster.close()
+        self._held = self._cluster = None
 
     @cached_property
     def store(self) -> Store:
@@ -90,14 +93,6 @@ class Lab:
         from patchlens.host.recorder import Recorder
 
         return Recorder(self.store, producer, row)
-
-    @cached_property
-    def _workers(self) -> Workers | None:
-        from patchlens.host.workers import Workers
-
-        return (
-            self._exit.enter_context(closing(Workers(self._ray, self._n_workers, self.registry))) if self._ray else None
-        )
 
     def sql(self, query: str, parameters: Sequence[object] = ()) -> pl.DataFrame:
         return self.store.sql(query, parameters)
@@ -126,7 +121,9 @@ class Lab:
 
     def task(self, task: Any, options: Options = None) -> Task:
         """A task from its name, class or instance, from a file's path, or from rows or examples."""
-        if isinstance(task, os.PathLike) or (isinstance(task, str) and task.endswith((".csv", ".tsv", ".jsonl"))):
+        if isinstance(task, os.PathLike) or (
+            isinstance(task, str) and task.lower().endswith((".csv", ".tsv", ".jsonl"))
+        ):
             task, options = "file", {"path": task, **(options or {})}
         elif isinstance(task, list) and task and all(isinstance(item, Example) for item in task):
             return Examples.configure({"items": task, **(options or {})})
@@ -164,7 +161,8 @@ class Lab:
 
         def compute(row: dict[str, Any]) -> None:
             row |= {"seed": chosen.seed, "n_chunks": len(parts), "model_revision": resolved.get("revision")}
-            self._compute(chosen, request, made, parts, row)
+            row |= {"model": request.name, "model_options": request.options} if request else {}
+            self._compute(Job(chosen, made, request), parts, row)
 
         return self._once(chosen, made, identity, force, step, compute)
 
@@ -207,8 +205,10 @@ class Lab:
         resolved = request.resolve()
         key = (request.target, request.options, resolved) if isinstance(request.target, str) else object()
         if self._held is None or self._held[0] != key:
-            self._sharing.close()
+            was_loaded = self._held and isinstance(self._held[1].target, str) and "model" in vars(self._held[1])
             self._held = key, request
+            if was_loaded:
+                gc.collect()  # The last model's weights go before the next one's come.
         return self._held[1], resolved
 
     def _once(
@@ -224,7 +224,7 @@ class Lab:
         run_id, started = secrets.token_hex(6), time.perf_counter()
         with self.store.claim(identity or run_id):
             query = "SELECT run_id, status FROM runs WHERE fingerprint = ? ORDER BY started_at DESC"
-            earlier = self.store.records(query, [identity])
+            earlier = self.store.records(query, [identity]) if identity else []
             done = [run["run_id"] for run in earlier if run["status"] == "done"]
             reused = bool(done) and not force
             if reused:
@@ -254,47 +254,40 @@ class Lab:
         entries = [entry for kind in self.registry.entries.values() for entry in kind.values()]
         return {entry.plugin.name: entry.origin for entry in entries if entry.plugin in map(type, plugins)}
 
-    def _compute(
-        self,
-        method: Method,
-        request: ModelRequest | None,
-        task: Task | None,
-        parts: list[list[Example]],
-        row: dict[str, Any],
-    ) -> None:
-        model = None
-        if request:
-            is_new = "model" not in vars(request)
-            model = request.model
-            if is_new:
-                self._sharing.enter_context(model.sharing())
-            for part in parts:  # An example that cannot be run is refused before any work is done.
-                model.tokenize(part)
-            model.seed = method.seed
-            model.executor.start_audit()
-            row |= {"model": request.name, "model_options": request.options, "device": str(model.device)}
-            row |= {"dtype": str(model.adapter.dtype).removeprefix("torch.")}
-            row |= {"n_layers": model.n_layers, "n_heads": model.n_heads}
-        workers = self._workers
-        with self._record(method, row) as recorder:
-            stored = self.stored(recorder.run_id, type(method))
-            examples = [example for part in parts for example in part]
-            context = Context(cast(Model, model), cast(Task, task), examples, stored.sql, stored.tensor)
-            method._prepared = method.prepare(context)
+    def _compute(self, local: Job, parts: list[list[Example]], row: dict[str, Any]) -> None:
+        method, examples = local.method, [example for part in parts for example in part]
+        with self._placed(local) as job, self._record(method, row | job.begin(examples)) as recorder:
+
+            def ask(kind: str, argument: str) -> Any:
+                recorder.wait()
+                return getattr(self.stored(recorder.run_id, type(method)), kind)(argument)
+
+            method._prepared = job.prepare(examples, ask)
             todo = {number: part for number, part in enumerate(parts) if number not in recorder.done}
-            outcomes: Iterator[tuple[int, chunks.Outcome]]
-            if workers:
-                outcomes = workers.compute(method, request, todo)
-            else:
-                outcomes = ((number, chunks.compute(method, model, part)) for number, part in todo.items())
             with progress(method.name, len(examples), len(examples) - sum(map(len, todo.values()))) as advance:
-                for number, outcome in outcomes:
+                for number, outcome in job.compute(todo):
                     recorder.commit(outcome, number)
                     advance(len(parts[number]))
-            recorder.wait()
-            last = chunks.collect(method, method.finish(context))
-            last.audit_error = model.executor.audit_error if model else None
-            recorder.finish(last)
+            recorder.finish(job.finish(examples, ask))
+
+    @contextmanager
+    def _placed(self, job: Job) -> Iterator[Job | RemoteJob]:
+        """The job, here or on the cluster."""
+        try:
+            if self._ray is None:
+                yield job
+                return
+            self._cluster = self._cluster or Cluster(self._ray, self._n_workers)
+            from patchlens.host.remote import RemoteJob
+
+            try:
+                yield RemoteJob(job, self._cluster, self.registry)
+            except BaseException:
+                self._cluster.replace_all()  # They may still be at this run's chunks.
+                raise
+        finally:
+            if job.request and not isinstance(job.request.target, str):
+                job.request.release()  # Its owner may change the model before the next run.
 
 
 @cache

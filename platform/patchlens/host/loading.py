@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +29,7 @@ class ModelRequest:
         self.registry, self.device = registry, device
         self.target = os.fspath(target) if isinstance(target, os.PathLike) else target
         self.source: ModelSource | None = None
+        self._sharing: ExitStack | None = None
         if not isinstance(target, Model | Adapter):
             self.source = registry.source(self.target).configure(options)
         elif options:
@@ -46,6 +48,18 @@ class ModelRequest:
         if self.source is None or not isinstance(self.target, str):
             return {}
         return self.source.resolve(self.target, choose_device(self.device), self.registry)
+
+    def shared_model(self) -> Model:
+        """The model, which from now on keeps the text that it has computed."""
+        if self._sharing is None:
+            self._sharing = ExitStack()
+            self._sharing.enter_context(self.model.sharing())
+        return self.model
+
+    def release(self) -> None:
+        if self._sharing:
+            self._sharing.close()
+        self._sharing = None
 
     @cached_property
     def model(self) -> Model:

@@ -26,10 +26,7 @@ class Recorder:
         self.store, self.run_id = store, run["run_id"]
         self._rows = {row.table: row for row in producer.tables} | {ExampleRow.table: ExampleRow}
         views = [patchlens_store.View(view.name, view.comment, view.query, view.comments) for view in producer.views]
-        self.done = store.start(run, [_table(row) for row in producer.tables], views)
-        saved = store.records("SELECT name FROM tensors WHERE run_id = ?", [self.run_id])
-        self._tensors = {record["name"] for record in saved}
-        self._audit_error: float | None = store.run(self.run_id)["audit_error"]
+        self.done, self._tensors, self._audit_error = store.start(run, [_table(row) for row in producer.tables], views)
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 

@@ -15,7 +15,7 @@ def read_problems(path: Path, start: int, count: int) -> list[tuple[str, Problem
     try:
         data = (
             [json.loads(line) for line in text.split("\n") if line.strip()]
-            if path.suffix == ".jsonl"
+            if path.suffix.lower() == ".jsonl"
             else json.loads(text)
         )
     except ValueError as error:
@@ -23,19 +23,25 @@ def read_problems(path: Path, start: int, count: int) -> list[tuple[str, Problem
     if not isinstance(data, dict | list):
         raise PatchlensError(f"{path} must hold a list of problems, or an object of them.")
     problems = []
-    for key, entry in list(data.items() if isinstance(data, dict) else enumerate(data))[start : start + count]:
+    for key, entry in (_in_order(data) if isinstance(data, dict) else list(enumerate(data)))[start : start + count]:
         try:
             problems.append((str(entry.get("id", key)), _problem(entry)))
         except KeyError as error:
-            raise PatchlensError(f"{path}, entry {key}: the field {error} is missing.") from None
+            raise PatchlensError(f"{path}, entry {key}: the field {error} is missing or empty.") from None
         except (PatchlensError, TypeError, AttributeError) as error:
             raise PatchlensError(f"{path}, entry {key} is no PrOntoQA problem: {error}") from None
     return problems
 
 
+def _in_order(entries: dict[str, Any]) -> list[tuple[Any, Any]]:
+    """example1, example2, ..., example10, however the file's keys were sorted."""
+    return sorted(entries.items(), key=lambda pair: (len(pair[0]), pair[0]))
+
+
 def _problem(entry: dict[str, Any], shots: tuple[Problem, ...] = ()) -> Problem:
+    entry = {key: value for key, value in entry.items() if value not in (None, "")}
     if "test_example" in entry:
-        given = tuple(_problem(shot) for key, shot in entry.items() if key.startswith("in_context_example"))
+        given = tuple(_problem(shot) for key, shot in _in_order(entry) if key.startswith("in_context_example"))
         return _problem(entry["test_example"], given)
     if "explanation" in entry:
         options = {option[0]: option[2:] for option in entry["options"]}
