@@ -87,6 +87,8 @@ def test_a_gated_model_says_what_to_do(monkeypatch):
         PatchlensError, match="(?s)it is gated.*huggingface.co/meta-llama/Llama-2-7b-hf and run `hf auth login`"
     ):
         patchlens.run("evaluate", "llama2-7b", "ioi")
+    with pytest.raises(PatchlensError, match="Did you mean 'knapsack'"):
+        patchlens.run("evaluate", "knapsak", "knapsack")
 
 
 def test_llama2_with_random_weights_has_the_real_shape(tiny):

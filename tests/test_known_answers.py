@@ -39,6 +39,8 @@ def test_induction_heads(gpt2):
 def test_greater_than(gpt2):
     run = patchlens.run("evaluate", gpt2, "greater-than", params={"metric": "greater_than"})
     assert run.frame()["value"].mean() == pytest.approx(0.82, abs=0.08)
+    (prompt,) = gpt2.tokenize(patchlens.Registry().task("greater-than", {"n": 1}).examples())
+    assert gpt2.token_texts(prompt.corrupt.tokens[i] for i in prompt.corrupt.positions("year")) == ["01"]
 
 
 @pytest.mark.parametrize("name, tolerance", [(GPT2, 1e-3), ("EleutherAI/pythia-70m", 2e-2)])

@@ -279,8 +279,9 @@ def test_other_architectures_are_verified_at_load(kind, settings, replay, sites)
     close(model.logits([TOKENS])[0], own_logits(raw, TOKENS)[-1])
 
 
-def test_an_architecture_that_fails_its_checks_is_refused():
-    raw = tiny_model("gptj", rotary_dim=4)
+@pytest.mark.parametrize("kind, settings", [("gptj", {"rotary_dim": 4}), ("llama", {})])
+def test_a_model_that_fails_its_checks_is_refused(kind, settings):
+    raw = tiny_model(kind, **settings)
     raw.lm_head.register_forward_hook(lambda _, __, logits: logits.flip(-1))
     with pytest.raises(PatchlensError, match="lens equals the output failed"):
         patchlens.load(raw)

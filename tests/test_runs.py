@@ -164,3 +164,26 @@ def test_a_sweep_past_the_limit_is_refused(lab, monkeypatch):
     monkeypatch.setattr("patchlens.engine.model.MAX_CELLS", 100)
     with pytest.raises(PatchlensError, match="the limit is 100. Choose fewer layers"):
         lab.run("patching", task=ROWS, params={"positions": "each"})
+
+
+class Total(Method):
+    needs_model = needs_task = False
+    tables = (Count,)
+    rows: patchlens.Records
+
+    def run(self, model, prompts):
+        yield Count(value=sum(row["x"] for row in self.rows))
+
+
+def test_any_query_can_be_an_option():
+    assert patchlens.run(Total, params={"rows": "SELECT unnest([1, 2, 3]) AS x"}).frame()["value"].item() == 6
+
+
+def test_means_can_come_from_another_task(lab):
+    """The mean of the one prompt itself changes nothing, and that of another does."""
+    changes = []
+    for prompt in (ROWS[0]["prompt"], "We know"):
+        Path("other.csv").write_text(f"prompt\n{prompt}\n")
+        run = lab.run("ablation", task=ROWS[:1], params={"reference": "file:path=other.csv,n=1"})
+        changes.append(run.frame("ablation_summary")["change"].abs().max())
+    assert changes[0] < 1e-4 < 1e-2 < changes[1]

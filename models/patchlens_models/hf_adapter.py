@@ -23,6 +23,8 @@ class _Reached(BaseException):
 def adapt(model: Any, families: Mapping[str, Family]) -> Adapter:
     """A known family is trusted. Any other model gets the known layout under which most checks pass, or is refused."""
     config = model.config.get_text_config()
+    if not isinstance(model.get_output_embeddings(), nn.Linear):
+        raise PatchlensError(f"{type(model).__name__} has no unembedding. Load it with AutoModelForCausalLM.")
     if config.model_type in families and not getattr(config, "use_bidirectional_attention", False):
         return HuggingFaceAdapter(model, families[config.model_type])
     found, reasons = [], []

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from pydantic import field_serializer
 
-from patchlens import Adapter, ModelSource, PatchlensError, Registry, digest_files, option
+from patchlens import Adapter, ModelSource, PatchlensError, Registry, digest_files, option, verify
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
@@ -46,7 +46,7 @@ def explained(name: str) -> Iterator[None]:
     ) as error:
         cause = "it is gated" if isinstance(error, errors.GatedRepoError) else str(error).strip().splitlines()[0]
         raise PatchlensError(
-            f"Could not get the model {name!r}, which is neither a folder nor a name in `patchlens list`: {cause}\n"
+            f"There is no folder {name!r}, and the Hub did not give that model: {cause}\n"
             f"Check the name, the revision and the network. If the model is gated or private, ask for access at "
             f"https://huggingface.co/{name} and run `hf auth login`."
         ) from error
@@ -105,16 +105,24 @@ class HuggingFace(ModelSource):
         elif ignored := self.model_fields_set - {"tokenizer", "chat", "replay"}:
             raise PatchlensError(f"A model that is already loaded cannot take the option {min(ignored)}.")
         adapter = adapt(model, registry.all("family"))
+        if model is target:  # Its owner may have changed it.
+            verify(adapter, lens_only=True)
         adapter.tokenizer, adapter.chat = self._tokenizer(model.name_or_path), self.chat
         adapter.replay_limit *= self.replay
         if self.chat and not getattr(adapter.tokenizer, "chat_template", None):
             raise PatchlensError("-M chat=true needs a tokenizer with a chat template, and this model's has none.")
         return adapter
 
+    def _pinned(self, location: str) -> str | None:
+        """The very commit that identifies the run, even if its branch has moved since."""
+        return None if os.path.isdir(location) else _commit(location, self.revision)
+
     def _config(self, location: str) -> Any:
         from transformers import AutoConfig
 
-        return AutoConfig.from_pretrained(location, revision=self.revision, trust_remote_code=self.trust_remote_code)
+        return AutoConfig.from_pretrained(
+            location, revision=self._pinned(location), trust_remote_code=self.trust_remote_code
+        )
 
     def _read(self, location: str, device: str) -> Any:
         from transformers import AutoModelForCausalLM
@@ -124,10 +132,9 @@ class HuggingFace(ModelSource):
             with torch.random.fork_rng(), torch.device(device):
                 torch.manual_seed(0)
                 return AutoModelForCausalLM.from_config(self._config(location), **shared)
-        revision_of(location, self.revision)
         model, report = AutoModelForCausalLM.from_pretrained(
             location,
-            revision=self.revision,
+            revision=self._pinned(location),
             device_map=self.device_map or device,
             weights_only=True,
             output_loading_info=True,
@@ -149,7 +156,7 @@ class HuggingFace(ModelSource):
         if not (name := self.tokenizer or location):
             return None
         with explained(name):
-            revision = None if self.tokenizer else self.revision
+            revision = None if self.tokenizer else self._pinned(name)
             return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=self.trust_remote_code)
 
 

@@ -32,7 +32,7 @@ from patchlens_plugins.splits import split_examples
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FEATURES_AT_ONCE = 2**27
+_FEATURES_AT_ONCE = 2**27  # On a CPU. Beside a GPU, 16 times as many.
 _FITTED_AT_ONCE = 2**23
 _PROMPTS_AT_ONCE = 256
 
@@ -158,7 +158,8 @@ class Probing(Method):
         if any(len(set(positions)) < len(positions) for positions in at):
             raise PatchlensError("The two positions of the pair are the same token in some example.")
         layers = model.layers(self.site, self.layers)
-        step = max(1, _FEATURES_AT_ONCE // (len(prompts) * len(at[0]) * prod(site.shape)))
+        room = 1 if model.device.type == "cpu" else 16
+        step = max(1, room * _FEATURES_AT_ONCE // (len(prompts) * len(at[0]) * prod(site.shape)))
         for start in range(0, len(layers), step):
             chosen = layers[start : start + step]
             x = torch.empty(len(prompts), len(chosen), len(at[0]), *site.shape)
@@ -168,7 +169,7 @@ class Probing(Method):
             x = x if site.unit == "head" else x[:, :, :, None]  # [example, layer, position, head, feature]
             x = x.permute(1, 2, 3, 0, 4) if is_each else x.permute(1, 3, 0, 2, 4)[:, None]
             places = np.indices(x.shape[:3]).reshape(3, -1)
-            count = max(1, _FITTED_AT_ONCE // (prod(x.shape[4:]) * max(len(prompts), 512)))
+            count = max(1, room * _FITTED_AT_ONCE // (prod(x.shape[4:]) * max(len(prompts), 512)))
             for first in range(0, places.shape[1], count):
                 layer, token, head = places[:, first : first + count]
                 names = {"layer": np.array(chosen)[layer], "head": head if site.unit == "head" else None}

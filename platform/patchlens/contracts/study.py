@@ -26,7 +26,7 @@ class Section:
     caption: str
     sample: str
     sql: str
-    draw: Callable[[pl.DataFrame, Figure], None] | None = None
+    draw: Callable[[pl.DataFrame, Figure], object] | None = None
 
 
 @dataclass(frozen=True)

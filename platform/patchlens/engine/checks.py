@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -26,9 +27,9 @@ class Check:
 _REPLAY = "replay equals plain passes"
 
 
-def verify(adapter: Adapter) -> Adapter:
+def verify(adapter: Adapter, *, lens_only: bool = False) -> Adapter:
     """For a model of unknown make: withdraw the sites, or the replay, that fail a check. Refuse it if nothing holds."""
-    for check in check_adapter(adapter):
+    for check in islice(check_adapter(adapter), 1 if lens_only else None):
         if check.problem and check.name == _REPLAY:
             adapter.replay_limit = 0
         elif check.problem and (not check.sites or "resid_post" in check.sites):

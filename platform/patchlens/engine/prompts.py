@@ -230,6 +230,8 @@ def _moved(spans: Spans, clean: Sequence[Any], corrupt: Sequence[Any]) -> Spans:
         [m.start() for m in re.finditer(r"\w+|\W|$", side)] if isinstance(side, str) else list(range(len(side) + 1))
         for side in (clean, corrupt)
     ]
+    if cuts[0] == cuts[1]:
+        return spans
     a, b = ([side[i:j] for i, j in zip(c, c[1:], strict=False)] for side, c in zip((clean, corrupt), cuts, strict=True))
     head, tail = (len(a), 0) if len(a) == len(b) else (common_prefix(a, b), common_prefix(a[::-1], b[::-1]))
     to = {cuts[0][i]: cuts[1][i] for i in range(head + 1)}

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Any
 
@@ -47,7 +48,13 @@ class ModelRequest:
         """What decides the model's numbers. A model that is already loaded could have been changed in any way."""
         if self.source is None or not isinstance(self.target, str):
             return {}
-        return self.source.resolve(self.target, choose_device(self.device), self.registry)
+        try:
+            return self.source.resolve(self.target, choose_device(self.device), self.registry)
+        except PatchlensError as error:
+            nearest = get_close_matches(self.target, self.registry.all("model"), n=1)
+            if not (self.source.fallback and nearest) or nearest == [self.target]:
+                raise
+            raise PatchlensError(f"{error}\nDid you mean {nearest[0]!r}?") from error
 
     def shared_model(self) -> Model:
         """The model, which from now on keeps the text that it has computed."""

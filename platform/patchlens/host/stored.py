@@ -86,7 +86,9 @@ class Run:
         from patchlens.contracts.method import Producer
 
         figure = figure or figures.new_figure()
-        (self._find_producer(self.method) or Producer).plot(self, figure)
+        # A method's own figure may count on its summaries, which an unfinished or empty run lacks.
+        is_whole = self.status == "done" and not self.store.sql(self.headline_query()).is_empty()
+        ((is_whole and self._find_producer(self.method)) or Producer).plot(self, figure)
         partial = "" if self.status == "done" else f" ({self.status}: partial results)"
         figure.suptitle(figures.text(self.title + partial), fontsize=10)
         return figure

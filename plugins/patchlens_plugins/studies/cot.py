@@ -16,7 +16,7 @@ class Cot(Study):
 
     default_model = "HuggingFaceTB/SmolLM2-135M"
 
-    n: int | None = option(None, "Problems. Default: 20, or 400 at paper scale.", ge=2)
+    n: int | None = option(None, "Problems. Default: 20, or 400 at paper scale. The paper gives no number.", ge=2)
     induction_n: int | None = option(None, "Problems for the costly induction sweep. Default: 6, or 100.", ge=1)
     pairs: int | None = option(None, "Word pairs per number of shots, for probes. Default: 720, or 37,596.", ge=18)
     probe_epochs: int | None = option(None, "Epochs of each probe. Default: 20, or 120.", ge=1)
@@ -58,8 +58,11 @@ class Cot(Study):
         step("lens", "logit-lens", {"site": "result", "abidance": True, **pruned})
         step("flow", "flow", pruned)
 
+        probes: dict[str, Any]
         probes = {"label": "relation", "site": "resid_pre", "positions": "first,second", "probe": "linear,mlp"}
-        probes |= {"epochs": size["probe_epochs"], "learning_rate": 5e-5 if self.scale == "paper" else 3e-3}  # type: ignore[dict-item]
+        probes["epochs"] = size["probe_epochs"]
+        if self.scale == "paper":  # The paper gives its learning rate, but no batch size.
+            probes |= {"learning_rate": 5e-5, "batch_size": 2048}
         pairs = {"n": size["pairs"], "shots": list(range(min(4, self.shots) + 1))}
         runs["probes"] = lab.run("probing", task="prontoqa-pairs", params=probes, task_options=pairs, step="probes")
         return write(lab, runs, self.correct_only, self.knockout_at)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from patchlens import Finding, Run, Verdict
-from patchlens_plugins.studies.statistics import FEWEST, mean_share, too_few, wilson
+from patchlens_plugins.studies.statistics import FEWEST, too_few, wilson
 
 
 def findings(runs: Mapping[str, Run]) -> list[Finding]:
@@ -54,8 +54,8 @@ def _mixing(run: Run) -> Finding:
         f"from {start} on the embeddings. "
         f"Its control gets {mlp['control'][0]:.0%}, and the best linear probe {line}. {count} test pairs."
     )
-    as_claimed = 0.25 <= layer / depth <= 0.6 and line.high < best.low
-    return Finding(claim, measured, "differs" if best.low <= start.high else "agrees" if as_claimed else "mixed")
+    as_claimed = 0.25 <= layer / depth <= 0.6 and max(start.high, line.high) < best.low
+    return Finding(claim, measured, "differs" if best.value <= start.high else "agrees" if as_claimed else "mixed")
 
 
 def _writers(run: Run) -> Finding:
@@ -80,7 +80,7 @@ def _sources(run: Run) -> Finding:
     measured = f"Of {trees} trees, those that read the answer in " + ", ".join(
         f"{name}: {share}" for name, share in shares.items()
     )
-    used = sum(share.low > 0.01 for share in shares.values())
+    used = sum(share.low > 0.02 for share in shares.values())
     return Finding(claim, measured + ".", "agrees" if used == len(shares) else "mixed" if used > 1 else "differs")
 
 
@@ -96,7 +96,7 @@ def _rift(run: Run) -> Finding:
     )
     if min(writers.height, abiding.height) < FEWEST:
         return too_few(claim, min(writers.height, abiding.height))
-    late = [mean_share(frame["late"]) for frame in (writers, abiding)]
+    late = [wilson(float(frame["late"].sum()), frame.height) for frame in (writers, abiding)]
     measured = (
         f"Layers {middle} and up hold {late[0]} of an example's answer writers, and {late[1]} of its abiding tokens."
     )

@@ -40,7 +40,10 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
     def by_head(value: str, *by: str, shared: bool = True) -> Callable[[pl.DataFrame, Figure], None]:
         return lambda frame, figure: heatmaps(frame, figure, "head", "layer", value, *by, shared=shared)
 
-    def tree(number: int, subtask: int) -> Section:
+    def tree(number: int, wanted: int) -> Section:
+        """For the paper's subtask, or if it has no tree, for the next that has."""
+        grown = runs["flow"].sql("SELECT subset::INT FROM flow_summary WHERE run_id = $run AND nodes > 0").to_series()
+        subtask = min(grown, key=lambda other: (other < wanted, other), default=wanted)
         sql = f"""FROM flow_nodes WHERE {ids["flow"]} AND example_id = (
             SELECT example_id FROM flow_trees JOIN examples USING (run_id, example_id)
             WHERE {ids["flow"]} AND subset = '{subtask}' AND nodes > 0 ORDER BY abs(nodes - 12), example_id LIMIT 1)"""
@@ -73,7 +76,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         section(
             "Accuracy per subtask",
             "Top-token accuracy given the right chain so far. "
-            "`whole_chain` is the share of problems whose whole chain and verdict "
+            "'Whole chain' is the share of problems whose whole chain and verdict "
             "are right under greedy decoding. Published for Llama-2 7B: "
             "35.9% on fictional and 52.5% on false ontologies.",
             "accuracy",
@@ -111,7 +114,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         section(
             "Figure 2. The heads of one kind, on every subtask",
             "Only the heads that one kind of subtask needs for 90% of its accuracy are kept. "
-            "`only` keeps those that no other kind needs, "
+            "'only' keeps those that no other kind needs, "
             "and has no panel if there are none.",
             "overlap",
             f"""SELECT set_name AS kept, subset::INT AS subtask, relative AS relative_accuracy,
@@ -121,9 +124,9 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         ),
         section(
             "Figure 3. Accuracy as heads are pruned",
-            "Heads are mean-ablated at the last token, least important first. `median`: "
+            "Heads are mean-ablated at the last token, least important first. 'median': "
             "by distance from the median of the subtask's "
-            "decision score. `paper`: by distance from the mean of the induction score. "
+            "decision score. 'paper': by distance from the mean of the induction score. "
             "Ranked on other problems than those measured.",
             "pruning",
             f"""SELECT subset AS subtask, set_name AS "order", size AS heads_removed, relative AS relative_accuracy

@@ -8,7 +8,7 @@ from patchlens import Finding, Report, Run, Section
 from patchlens.figures import Figure, heatmaps, lines
 from patchlens_plugins.drawing import Box, draw_graph
 
-Draw = Callable[[pl.DataFrame, Figure], None]
+Draw = Callable[[pl.DataFrame, Figure], object]
 _STAGES = {
     "logits": "the logits",
     "queries": "the strongest of those heads' queries",

@@ -1,8 +1,6 @@
 """Estimates with their uncertainty, as findings state them."""
 
-from collections.abc import Iterable
 from math import sqrt
-from statistics import fmean, stdev
 from typing import NamedTuple
 
 from patchlens import Finding, Verdict
@@ -25,17 +23,12 @@ class Interval(NamedTuple):
 
 
 def wilson(hits: float, count: int) -> Interval:
+    """With hits that are shares between 0 and 1, the interval errs on the wide side."""
     share, z = hits / count, 1.96
     centre, margin = share + z * z / (2 * count), z * sqrt(share * (1 - share) / count + z * z / (4 * count * count))
     return Interval(
         share, max(0.0, (centre - margin) / (1 + z * z / count)), min(1.0, (centre + margin) / (1 + z * z / count))
     )
-
-
-def mean_share(shares: Iterable[float]) -> Interval:
-    values = list(shares)
-    mean, margin = fmean(values), 1.96 * stdev(values) / sqrt(len(values))
-    return Interval(mean, max(0.0, mean - margin), min(1.0, mean + margin))
 
 
 def too_few(claim: str, count: int) -> Finding:
