@@ -11,6 +11,7 @@ import by_hand
 import patchlens
 from patchlens import Edit, Example, PatchlensError
 from patchlens.testing import ROWS
+from patchlens_plugins.decoding import decode
 from support import FAMILIES, close, family_model
 
 HEADS = list(itertools.product(range(3), range(4)))
@@ -176,6 +177,18 @@ def test_top_among_is_exact_on_a_large_vocabulary():
     assert model.top_among(vectors, candidates).tolist() == [
         int(top) if i % 2 == 0 else -1 for i, top in enumerate(order[:, 0])
     ]
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_decoding_by_slices_equals_decoding_at_once(k):
+    model = patchlens.load(patchlens.testing.tiny_model(vocab_size=9000))
+    vectors, tokens = torch.randn(1500, 32, generator=torch.Generator().manual_seed(0)), torch.arange(1500) * 6
+    found, logprobs = decode(model, vectors, tokens, k=k), model.unembed(vectors).log_softmax(-1)
+    own = logprobs[range(1500), tokens]
+    assert torch.equal(found.top, logprobs.topk(k).indices)
+    close(found.logprob, own, 1e-5)
+    close(found.top_logprob, logprobs.amax(-1), 1e-5)
+    assert (found.rank - (logprobs > own[:, None]).sum(-1)).abs().float().mean() < 0.02  # A few tie by rounding.
 
 
 def test_attention(lab, model, raw):

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from patchlens import Model
 
+_ROWS_AT_ONCE = 1024
+
 
 class Decoded(NamedTuple):
     top: Tensor  # [..., k] tokens.
@@ -16,14 +18,34 @@ class Decoded(NamedTuple):
 
 
 def decode(model: Model, x: Tensor, tokens: Tensor, *, k: int = 1, norm: bool = True) -> Decoded:
-    """For [..., d_model] vectors and tokens that broadcast to [...]. Only a few rows of logits exist at a time."""
-    lead, parts = x.shape[:-1], []
-    asked = tokens.to(x.device).expand(lead).reshape(-1, 1)
-    count = -(-len(asked) // model.rows_at_once)
-    for vectors, token in zip(x.reshape(len(asked), -1).chunk(count), asked.chunk(count), strict=True):
-        logprobs = model.unembed(vectors, norm=norm).log_softmax(-1)
-        best, top = logprobs.max(-1, keepdim=True) if k == 1 else logprobs.topk(min(k, logprobs.shape[-1]))
-        own = logprobs.gather(-1, token)
-        parts.append((top, best[:, 0], own[:, 0], logprobs.ge_(own).sum(-1).long() - 1))
+    """For [..., d_model] vectors and tokens that broadcast to [...]."""
+    lead, asked = x.shape[:-1], tokens.to(x.device).expand(x.shape[:-1]).reshape(-1, 1)
+    count = -(-len(asked) // _ROWS_AT_ONCE)
+    with model.sharing():
+        parts = [
+            _decode_rows(model, model.normalize(vectors) if norm else vectors, token, k)
+            for vectors, token in zip(x.reshape(len(asked), -1).chunk(count), asked.chunk(count), strict=True)
+        ]
     top, *rest = (torch.cat(column) for column in zip(*parts, strict=True))
     return Decoded(top.view(*lead, -1), *(column.view(lead) for column in rest))
+
+
+def _decode_rows(model: Model, x: Tensor, token: Tensor, k: int) -> Decoded:
+    """One slice of the vocabulary at a time, small enough to stay in the processor's cache."""
+    size = model.adapter.head.out_features
+    step = max(k, model.rows_at_once * size // 8 // len(x))
+    threshold = model.unembed(x, token, norm=False)
+    own, ahead, totals, bests, tops = threshold, torch.zeros_like(threshold), [], [], []
+    for start in range(0, size, step):
+        logits = model.unembed(x, slice(start, start + step), norm=False)
+        best, top = logits.max(-1, keepdim=True) if k == 1 else logits.topk(min(k, logits.shape[-1]))
+        bests.append(best)
+        tops.append(top + start)
+        totals.append((logits - best[:, :1]).exp_().sum(-1, keepdim=True).log_() + best[:, :1])
+        column = (token - start).clamp(0, logits.shape[-1] - 1)
+        is_here = column == token - start
+        own = logits.gather(-1, column).where(is_here, own)
+        ahead += logits.ge_(threshold).sum(-1, keepdim=True) - logits.gather(-1, column) * is_here
+    total = torch.cat(totals, -1).logsumexp(-1)
+    best, order = torch.cat(bests, -1).sort(dim=-1, descending=True, stable=True)
+    return Decoded(torch.cat(tops, -1).gather(-1, order[:, :k]), best[:, 0] - total, own[:, 0] - total, ahead[:, 0].long())

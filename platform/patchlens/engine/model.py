@@ -229,10 +229,10 @@ class Model:
         """The final norm. With `like`, its linear part at the scale of that residual, so that parts add up."""
         return self._lens.normalize(x, like)
 
-    def unembed(self, x: Tensor, tokens: Tensor | None = None, *, norm: bool = True) -> Tensor:
-        """[..., d_model] to logits: all of them, or those of `tokens` [..., k], which broadcast against `x`."""
+    def unembed(self, x: Tensor, tokens: Tensor | slice = slice(None), *, norm: bool = True) -> Tensor:
+        """[..., d_model] to logits: all, a slice, or those of `tokens` [..., k], which broadcast against `x`."""
         try:
-            return self._lens.project(self.normalize(x) if norm else x, slice(None) if tokens is None else tokens)
+            return self._lens.project(self.normalize(x) if norm else x, tokens)
         finally:
             if not self._sharing:
                 self._lens.forget()
