@@ -52,7 +52,7 @@ class Synthetic(Patching):
 class Blank(patchlens.Task):
     """Examples without content."""
 
-    chunk_size = 256
+    chunk_size = 1024
 
     def examples(self):
         return [Example(str(i), [0]) for i in range(4883)]
@@ -61,7 +61,7 @@ class Blank(patchlens.Task):
 def store():
     with patchlens.Lab("large.duckdb") as lab:
         lab.registry.entries["method"]["patching"] = Entry(Synthetic, "benchmark", loose=True)
-        seconds, runs = timed(lambda: [lab.run(Synthetic, task=Blank) for _ in range(10)])
+        seconds, runs = timed(lambda: [lab.run(Synthetic, task=Blank, params={"seed": i}) for i in range(10)])
     count = patchlens.sql("SELECT count(*) FROM patching", store="large.duckdb").item()
     query = f"FROM patching_summary WHERE run_id = '{runs[4].run_id}'"
     python, summary = timed(patchlens.sql, query, store="large.duckdb")
@@ -103,14 +103,14 @@ def ray():
     for workers in (1, 2):
         script = f"""import torch, patchlens
 torch.set_num_threads(1)
-with patchlens.Lab(model={PYTHIA!r}, device="cpu", ray="local", workers={workers}) as lab:
+with patchlens.Lab(model={GPT2!r}, device="cpu", ray="local", workers={workers}) as lab:
     lab.run("evaluate", task={path!r}, task_options={{"n": 64}})
-    lab.run("patching", task={path!r}, force=True)"""
+    lab.run("patching", task={path!r}, params={{"positions": "last"}}, force=True)"""
         subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
         seconds.append(duration(patchlens.show("last")))
         frames.append(patchlens.show("last").frame().sort("example_id", "layer", "head")["value"])
     header("One worker", "Two workers", "Gain", "Largest difference")
-    row(f"{seconds[0]:.1f} s", f"{seconds[1]:.1f} s", f"{seconds[0] / seconds[1]:.2f}x", agree(*frames, 2e-2))
+    row(f"{seconds[0]:.1f} s", f"{seconds[1]:.1f} s", f"{seconds[0] / seconds[1]:.2f}x", agree(*frames, 1e-3))
 
 
 def scaling():
@@ -144,13 +144,7 @@ def scaling():
 
 
 def commands():
-    header("Quick study", "Seconds", "Peak GiB", "A second call", "The same from Python")
+    header("Quick study", "Seconds", "Peak GiB", "A second call")
     for name in ("cot", "knapsack", "ioi"):
         first, second = (cli("study", name, "--device", "cpu", "--store", f"{name}.duckdb") for _ in range(2))
-        row(
-            f"`{name}`",
-            first.wall,
-            first.peak_gib,
-            second.wall,
-            timed(patchlens.study, name, device="cpu", store=f"{name}.duckdb")[0],
-        )
+        row(f"`{name}`", first.wall, first.peak_gib, second.wall)

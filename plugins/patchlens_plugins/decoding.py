@@ -48,4 +48,6 @@ def _decode_rows(model: Model, x: Tensor, token: Tensor, k: int) -> Decoded:
         ahead += logits.ge_(threshold).sum(-1, keepdim=True) - logits.gather(-1, column) * is_here
     total = torch.cat(totals, -1).logsumexp(-1)
     best, order = torch.cat(bests, -1).sort(dim=-1, descending=True, stable=True)
-    return Decoded(torch.cat(tops, -1).gather(-1, order[:, :k]), best[:, 0] - total, own[:, 0] - total, ahead[:, 0].long())
+    return Decoded(
+        torch.cat(tops, -1).gather(-1, order[:, :k]), best[:, 0] - total, own[:, 0] - total, ahead[:, 0].long()
+    )
