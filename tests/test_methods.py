@@ -79,7 +79,7 @@ def test_decision_and_induction_scores(lab, model, raw):
         writes = [*(("z", i, at, None, means[i]) for i in range(3)), ("z", 1, at, 3, own["z", 1][at, 3])]
         patched = by_hand.run(raw, prompt.tokens, writes)[0][-1].log_softmax(-1)
         wanted = torch.nn.functional.kl_div(patched, clean[-1].softmax(-1), reduction="sum")
-        close(rows.filter(position=position)["value"], [float(wanted)], 1e-3)
+        assert rows.filter(position=position)["value"].item() == pytest.approx(float(wanted), rel=1e-3, abs=5e-6)
 
 
 @pytest.mark.parametrize("ablate", ["zero", "mean", "position_mean", "corrupt"])
@@ -282,7 +282,7 @@ def test_edge_estimates_are_exact_for_a_small_change(name):
     assert set(confirmed["to_site"]) >= {"v", "mlp_in", "logits"}
     close(confirmed["estimate"], confirmed["exact"], 0.03)
     # A node's estimate is the sum over the edges that leave it.
-    nodes = patchlens.run("attribution", raw, task, params={"site": "z"}).frame()
+    nodes = patchlens.run("attribution", raw, task, params={"site": "result"}).frame()
     close(
         edges.filter(site="result").group_by("layer", "head").agg(pl.sum("estimate")).sort("layer", "head")["estimate"],
         nodes["estimate"],
