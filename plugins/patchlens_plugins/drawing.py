@@ -33,7 +33,9 @@ def draw_graph(
         above = {name: [places[b][0] for a, b, _ in arrows if a == name and b in places] for name in names}
         names.sort(key=lambda name: sum(above[name]) / len(above[name]) if above[name] else 0)
         places |= {name: ((i + 0.5) * width / len(names), -level) for i, name in enumerate(names)}
-    figure.set_size_inches(max(7.0, 1.45 * width), 1.25 * len(rows) + 0.8)
+    lines = [line for _, label, _ in boxes.values() if "\n" in label for line in label.split("\n")]
+    letters = max(map(len, lines), default=0)
+    figure.set_size_inches(max(7.0, (0.2 + 0.062 * letters) * width), 1.25 * len(rows) + 0.8)
     panel = figure.subplots()
     panel.set(xlim=(0, width), ylim=(0.5 - len(rows), 0.5))
     panel.axis("off")

@@ -113,7 +113,7 @@ def _findings(runs: Mapping[str, Run]) -> list[Finding]:
         Finding(
             "The mean logit difference is near 3.5, and the right name is preferred about 99% of the time.",
             f"{mean:.2f} ± {1.96 * error:.2f}, and {right:.1%}.",
-            "agrees" if abs(mean - 3.5) < 0.7 and right > 0.95 else "differs",
+            "differs" if right < 0.95 else "agrees" if abs(mean - 3.5) < 1.96 * error else "mixed",
         ),
         Finding(
             "Direct effects: " + ", ".join(f"{name} {value:+.2f}" for name, value in _DIRECT_EFFECTS.items()) + ".",
