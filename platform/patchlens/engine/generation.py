@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from patchlens.engine.edits import Activations, At, Edit, Read
 from patchlens.engine.executor import Executor
 from patchlens.engine.plan import compile_plan
 from patchlens.engine.prompts import Prompt, Tokens, check_length
+from patchlens.engine.tap import generator_for
 from patchlens.errors import PatchlensError
 
 if TYPE_CHECKING:
@@ -43,10 +43,7 @@ def generate(
         by_position = isinstance(edit.value, Activations) and edit.value.values.shape[2] > 1
         if edit.at in ("all", "generated") and (by_position or isinstance(edit.value, list | tuple)):
             raise PatchlensError("An edit of generated tokens needs a value that does not depend on the position.")
-    generators = [
-        torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(f"{seed} {p.id}".encode()).digest()[:7]))
-        for p in prompts
-    ]
+    generators = [generator_for(f"{seed} {p.id}") for p in prompts]
     made: list[Tokens] = [()] * len(prompts)
     owners, going = [object() for _ in prompts], list(range(len(prompts)))
     for _ in range(max_tokens):

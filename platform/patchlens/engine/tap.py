@@ -99,6 +99,11 @@ class Tap:
                     self._reads[read.site, layer].append(partial(_copy, output[:, :, i], on_device, slots))
 
 
+def generator_for(name: str) -> torch.Generator:
+    """A generator whose seed depends on the name alone, in any process."""
+    return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:7]))
+
+
 def _cells(positions: Positions, examples: Sequence[int], table: Ints) -> Ints:
     """The rows (example, index from the end of its positions, row in the pass, position), for cells in the pass."""
     counts = np.array([len(positions[e]) for e in examples])
@@ -140,12 +145,9 @@ def _call(plan: Plan, patch: Patch, layer: int, cells: Ints, targets: Ints, is_b
         view = x[..., :length] if patch.site == "pattern" else x
         for variant, _, unit in targets.tolist():
             name = repr((plan.seed, prompt.id, patch.site, layer, unit, int(positions[0])))
-            seed = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
             for v in range(len(x)) if is_base else [variant]:
                 index = (v, torch.as_tensor(rows), *([] if unit == WHOLE else [unit]))
-                context = EditContext(
-                    prompt, patch.site, layer, positions.tolist(), torch.Generator().manual_seed(seed)
-                )
+                context = EditContext(prompt, patch.site, layer, positions.tolist(), generator_for(name))
                 old = view[index]
                 new = patch.value(old.to(torch.float32, copy=True), context)
                 if not isinstance(new, Tensor) or new.shape != old.shape:

@@ -91,8 +91,7 @@ def show(run: str, *, store: Place | None = None, plugins: Iterable[PluginLike] 
 
     @cache
     def producers() -> dict[str, Any]:
-        registry = patchlens.Registry(plugins)
-        return registry.all("trainer") | registry.all("method")
+        return patchlens.Registry(plugins).producers()
 
     return Run(Store(store), run, lambda method: producers().get(method))
 

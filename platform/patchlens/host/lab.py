@@ -99,7 +99,7 @@ class Lab:
 
     def stored(self, name: str, producer: type[Producer] | None = None) -> Run:
         """A stored run, by id or label."""
-        known = self.registry.all("trainer") | self.registry.all("method")
+        known = self.registry.producers()
         return Run(self.store, name, lambda method: producer or known.get(method))
 
     def configure(self, kind: str, plugin: str | type[P] | P, options: Options) -> P:

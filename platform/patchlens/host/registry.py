@@ -76,6 +76,10 @@ class Registry:
     def all(self, kind: str) -> dict[str, Any]:
         return {name: entry.plugin for name, entry in self.entries[kind].items()}
 
+    def producers(self) -> dict[str, type[Producer]]:
+        """All that can have made a run, by name."""
+        return self.all("trainer") | self.all("method")
+
     def task(self, name: str, options: Mapping[str, Any] | None = None) -> Task:
         task: Task = self.get("task", name).configure(options or {})
         return task
