@@ -110,4 +110,4 @@ def test_what_is_not_needed_is_not_imported(code, absent):
 
 def test_the_public_names_exist():
     assert sorted(" ".join(patchlens._MODULES.values()).split()) == sorted(patchlens.__all__)
-    assert all(callable(getattr(patchlens, name)) or name == "API_VERSION" for name in patchlens.__all__)
+    assert all(callable(getattr(patchlens, name)) for name in patchlens.__all__)

@@ -191,6 +191,15 @@ def test_the_audit_catches_a_wrong_replay(lab, monkeypatch):
         lab.run("patching", task=patchlens.testing.ROWS, force=True)
 
 
+def test_one_pass_over_one_prompt_is_a_plain_pass(lab, monkeypatch):
+    rows = patchlens.testing.ROWS
+    several = lab.run("evaluate", task=rows)
+    monkeypatch.setattr(attention.TrieAttention, "__call__", None)
+    one = lab.run("evaluate", task=rows[:1])
+    assert one.info["audit_error"] is None and several.info["audit_error"] is not None
+    close(one.frame()["value"], several.frame()["value"][:1])
+
+
 def test_an_edit_functions_randomness_does_not_depend_on_batching():
     raw = family_model("llama3")
     noise = Edit("resid_mid", at="all", value=lambda x, context: x + torch.randn(x.shape, generator=context.generator))

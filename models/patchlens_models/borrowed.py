@@ -12,11 +12,14 @@ from patchlens import linear
 
 
 def _linear(module: Any, x: Tensor) -> Tensor:
-    return linear(x, module.weight if module.training else module.weight.detach(), module.bias)
+    weight, bias = module.weight, module.bias
+    if torch.is_grad_enabled() and not module.training:  # Only activations need gradients.
+        weight, bias = weight.detach(), bias if bias is None else bias.detach()
+    return linear(x, weight, bias)
 
 
 def _transposed_linear(module: Any, x: Tensor) -> Tensor:
-    return linear(x, module.weight.detach().T, module.bias)
+    return linear(x, module.weight.detach().T, module.bias.detach())
 
 
 def _tanh_gelu(_: Any, x: Tensor) -> Tensor:

@@ -31,14 +31,19 @@ class AttentionOutput:
         self.z = self.tap("z", self.layer, z)
         return self.z
 
+    def _result(self, rows: Tensor | slice) -> Tensor:
+        result = torch.einsum("rhd,hdm->rhm", self.z.flatten(0, -3)[rows], self.out_weight())
+        if isinstance(self.factor, Tensor):
+            return result * self.factor.flatten(0, -3)[rows]
+        return result if self.factor == 1 else result * self.factor
+
     def __call__(self, out: Tensor) -> Tensor:
         tap, layer = self.tap, self.layer
-        if tap.wants("result", layer):
-            result = torch.einsum("...hd,hdm->...hm", self.z, self.out_weight())
-            if isinstance(self.factor, Tensor) or self.factor != 1:
-                result = result * self.factor
-            edited = tap("result", layer, result)
-            out = out if edited is result else out + (edited - result).sum(-2)
+        if tap.changes("result", layer):
+            result = self._result(slice(None)).unflatten(0, out.shape[:-1])
+            out = out + (tap("result", layer, result) - result).sum(-2)
+        elif tap.wants("result", layer):
+            tap.peek("result", layer, out.shape[:-1].numel(), lambda rows: self._result(rows.to(out.device)))
         out = tap("attn_out", layer, out)
         if tap.wants("resid_mid", layer):
             residual = self.residual.to(out.device)

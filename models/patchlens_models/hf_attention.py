@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from patchlens import Attend, PatchlensError, Tap
 
@@ -35,17 +36,38 @@ def _attention(
             raise PatchlensError("Replay does not support attention sinks.")
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
         return attend(layer, q, k, v, scale, extra.get("sliding_window"), extra.get("softcap"))[None], None
-    if not tap.wants("pattern", layer) and extra.get("softcap") is None and extra.get("s_aux") is None:
-        z = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    own_eager = sys.modules[type(module).__module__].eager_attention_forward
+
+    def eager(positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The model's own arithmetic for some queries: z, and the pattern as [batch, position, head, key]."""
+        if mask is None:
+            ahead = torch.arange(k.shape[2], device=q.device) > positions[:, None]
+            bias = q.new_zeros(1, 1, *ahead.shape).masked_fill_(ahead, -torch.inf)
+        else:
+            bias = mask[:, :, positions]
+        z, pattern = own_eager(module, q[:, :, positions], k, v, bias, scaling=scale, **extra)
+        return z, pattern.transpose(1, 2)
+
+    def patterns(rows: Tensor) -> Tensor:
+        positions, which = (rows.to(q.device) % q.shape[2]).unique(return_inverse=True)
+        return eager(positions)[1][rows.to(q.device) // q.shape[2], which]
+
+    if not tap.changes("pattern", layer) and extra.get("softcap") is None and extra.get("s_aux") is None:
+        tap.peek("pattern", layer, len(q) * q.shape[2], patterns)
+        z = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
         return z.transpose(1, 2).contiguous(), None
-    eager = sys.modules[type(module).__module__].eager_attention_forward
-    z, pattern = eager(module, q, k, v, mask, scaling=scale, **extra)
-    if tap.wants("pattern", layer):
-        pattern = tap("pattern", layer, pattern.transpose(1, 2)).transpose(1, 2)
-        if tap.changes("pattern", layer):
-            z = (pattern.tril() @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)).transpose(1, 2).contiguous()
+    z, pattern = eager(torch.arange(q.shape[2], device=q.device))
+    pattern = tap("pattern", layer, pattern)
+    if tap.changes("pattern", layer):
+        z = pattern.transpose(1, 2).tril() @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+        z = z.transpose(1, 2).contiguous()
     return z, None
 
 
+def _mask(**shape: Any) -> Any:
+    """The additive mask, or None for a plain causal one, which the fused kernel applies in half the time."""
+    return None if sdpa_mask(**shape | {"allow_is_bidirectional_skip": False}) is None else eager_mask(**shape)
+
+
 AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, eager_mask)
+AttentionMaskInterface.register(NAME, _mask)

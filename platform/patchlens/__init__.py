@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from patchlens.contracts.adapter import Adapter, Attend, Family, ModelSource, Site, standard_sites
-    from patchlens.contracts.hooks import API_VERSION, hookimpl
+    from patchlens.contracts.hooks import hookimpl
     from patchlens.contracts.inputs import Component, Components, OtherTask, Records, SavedTensor
     from patchlens.contracts.method import Context, Method, Results, Trainer
     from patchlens.contracts.metric import Metric, Output
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from patchlens.contracts.study import Finding, Report, Section, Study, Verdict
     from patchlens.contracts.task import Example, Span, Task
     from patchlens.engine.checks import verify
+    from patchlens.engine.compiler import check_same_length
     from patchlens.engine.edits import Activations, Edit, EditContext, Read, Sweep, example_ids
     from patchlens.engine.gradients import Trace
     from patchlens.engine.kernels import linear
     from patchlens.engine.model import Model, check_cells
     from patchlens.engine.plain import grouped
-    from patchlens.engine.plan import check_same_length
     from patchlens.engine.prompts import Prompt
     from patchlens.engine.tap import Tap
     from patchlens.errors import PatchlensError
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "contracts.adapter": "Adapter Attend Family ModelSource Site standard_sites",
-    "contracts.hooks": "API_VERSION hookimpl",
+    "contracts.hooks": "hookimpl",
     "contracts.inputs": "Component Components OtherTask Records SavedTensor",
     "contracts.method": "Context Method Results Trainer",
     "contracts.metric": "Metric Output",
@@ -49,7 +49,7 @@ _MODULES = {
     "engine.kernels": "linear",
     "engine.model": "Model check_cells",
     "engine.plain": "grouped",
-    "engine.plan": "check_same_length",
+    "engine.compiler": "check_same_length",
     "engine.prompts": "Prompt",
     "engine.tap": "Tap",
     "errors": "PatchlensError",
@@ -62,7 +62,7 @@ _MODULES = {
 }
 # fmt: off
 __all__ = [
-    "API_VERSION", "Activations", "Adapter", "Attend", "Component", "Components", "Context", "Edit", "EditContext",
+    "Activations", "Adapter", "Attend", "Component", "Components", "Context", "Edit", "EditContext",
     "Example", "Family", "Finding", "Lab", "Listed", "Method", "Metric", "Model", "ModelSource", "OtherTask",
     "Output", "PatchlensError", "Prompt", "Read", "Records", "Registry", "Report", "Resolved", "Results", "Row",
     "Run", "Saved", "SavedTensor", "Section", "Site", "Span", "Study", "Sweep", "Tap", "Task", "Trace", "Trainer",

@@ -1,7 +1,8 @@
 """Attention for tokens laid out flat, whose earlier keys and values lie in the pool."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from math import ceil, sqrt
 
 import numpy as np
 import torch
@@ -30,6 +31,14 @@ class _Tile:
     owners: Ints  # [query]: its row of `columns`.
 
 
+def _tile_queries(paths: Ints, queries: int, device: torch.device) -> int:
+    """A tile scores each query against the keys of all its queries. That waste is weighed against a tile's own cost."""
+    if device.type == "cuda":
+        return _TILE_QUERIES["cuda"]
+    keys_per_query = max(1.0, (len(np.unique(paths)) - paths.shape[1]) / queries)
+    return min(_TILE_QUERIES["cpu"], ceil(sqrt((4000 + 20 * paths.shape[1]) / keys_per_query)))
+
+
 class TrieAttention:
     """For tokens of the base run. Each attends to the rows on its own path, which its neighbours mostly share."""
 
@@ -40,7 +49,7 @@ class TrieAttention:
         self.rows = torch.as_tensor(paths[owners, positions]).to(device)
         self.positions = torch.as_tensor(positions).to(device)
         self.tiles = []
-        step = _TILE_QUERIES.get(device.type, _TILE_QUERIES["cpu"])
+        step = self.step = _tile_queries(paths, len(owners), device)
         for start in range(0, len(owners), step):
             part = slice(start, start + step)
             examples, local = np.unique(owners[part], return_inverse=True)
@@ -68,13 +77,19 @@ class TrieAttention:
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
     ) -> Tensor:
         self.pool.write(layer, self.rows, k, v)
-        if self.tap.wants("pattern", layer):
-            return self._through_pattern(layer, q, scale, window, softcap)
+        patterns = partial(self._patterns, layer, q, scale, window, softcap)
+        edited = None
+        if self.tap.changes("pattern", layer):
+            edited = self.tap("pattern", layer, patterns(torch.arange(len(q))))
+        else:
+            self.tap.peek("pattern", layer, len(q), patterns)
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
         for number, tile in enumerate(self.tiles):
             keys, values = self.pool.read(layer, tile.keys)
             queries, mask = q[tile.queries].transpose(0, 1), self._mask(number, window, q)
-            if softcap is None:
+            if edited is not None:
+                z = _mix(self._by_key(tile, edited[tile.queries]), values)
+            elif softcap is None:
                 z = scaled_dot_product_attention(
                     queries[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
                 )[0]
@@ -83,28 +98,27 @@ class TrieAttention:
             out[tile.queries] = z.transpose(0, 1)
         return out
 
-    def _through_pattern(
-        self, layer: int, q: Tensor, scale: float, window: int | None, softcap: float | None
+    def _patterns(
+        self, layer: int, q: Tensor, scale: float, window: int | None, softcap: float | None, rows: Tensor
     ) -> Tensor:
-        """The same, with the pattern shown to the tap as [token, head, key position]."""
-        shown = q.new_zeros(*q.shape[:2], self.keys)
-        out, pending = torch.empty_like(q, memory_format=torch.contiguous_format), []
-        for number, tile in enumerate(self.tiles):
-            keys, values = self.pool.read(layer, tile.keys)
-            pattern = _pattern(q[tile.queries].transpose(0, 1), keys, self._mask(number, window, q), scale, softcap)
-            columns = torch.as_tensor(tile.columns[tile.owners]).to(q.device).expand(q.shape[1], -1, -1)
-            shown[tile.queries, :, : columns.shape[-1]] = pad(pattern, (0, 1)).gather(-1, columns).transpose(0, 1)
-            if self.tap.changes("pattern", layer):
-                pending.append((tile, columns, values))
-            else:
-                out[tile.queries] = _mix(pattern, values).transpose(0, 1)
-        shown = self.tap("pattern", layer, shown)
-        for tile, columns, values in pending:
-            ahead = torch.arange(columns.shape[-1], device=q.device) > self.positions[tile.queries, None].to(q.device)
-            edited = shown[tile.queries, :, : columns.shape[-1]].transpose(0, 1).masked_fill(ahead, 0)
-            pattern = edited.new_zeros(*edited.shape[:2], values.shape[1] + 1).scatter_(-1, columns, edited)
-            out[tile.queries] = _mix(pattern[..., :-1], values).transpose(0, 1)
-        return out
+        """Some tokens' patterns, as [row, head, key position]."""
+        shown, wanted = q.new_zeros(len(rows), q.shape[1], self.keys), rows.numpy(force=True)
+        for number in np.unique(wanted // self.step).tolist():
+            tile, (which,) = self.tiles[number], np.nonzero(wanted // self.step == number)
+            local, (keys, _) = wanted[which] % self.step, self.pool.read(layer, tile.keys)
+            queries, mask = q[wanted[which]].transpose(0, 1), self._mask(number, window, q)[local]
+            pattern = pad(_pattern(queries, keys, mask, scale, softcap), (0, 1))
+            columns = torch.as_tensor(tile.columns[tile.owners[local]]).to(q.device).expand(q.shape[1], -1, -1)
+            shown[which, :, : columns.shape[-1]] = pattern.gather(-1, columns).transpose(0, 1)
+        return shown
+
+    def _by_key(self, tile: _Tile, shown: Tensor) -> Tensor:
+        """A tile's patterns as the tap saw them, back to [head, query, key], with no attention to later tokens."""
+        columns = torch.as_tensor(tile.columns[tile.owners]).to(shown.device).expand(shown.shape[1], -1, -1)
+        positions = self.positions[tile.queries, None].to(shown.device)
+        ahead = torch.arange(columns.shape[-1], device=shown.device) > positions
+        edited = shown[..., : columns.shape[-1]].transpose(0, 1).masked_fill(ahead, 0)
+        return edited.new_zeros(*edited.shape[:2], len(tile.keys) + 1).scatter_(-1, columns, edited)[..., :-1]
 
 
 def _pattern(queries: Tensor, keys: Tensor, mask: Tensor, scale: float, softcap: float | None) -> Tensor:

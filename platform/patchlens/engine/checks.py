@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from patchlens.contracts.adapter import Adapter
+from patchlens.engine.audit import tolerance
 from patchlens.engine.edits import Edit, Read
-from patchlens.engine.executor import tolerance
 from patchlens.engine.model import Model
 from patchlens.engine.tap import Tap
 from patchlens.errors import PatchlensError

@@ -1,7 +1,8 @@
-"""Chooses the executor for a plan, fits it in memory, and audits replay against plain passes."""
+"""Chooses the executor for a plan, and fits the plan in memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from patchlens.contracts.adapter import Adapter
+from patchlens.engine.audit import Audit, check_finite
 from patchlens.engine.edits import Activations
 from patchlens.engine.plain import run_plain
 from patchlens.engine.plan import Lookup, Patch, Plan, Source
@@ -24,32 +26,16 @@ _CPU_TOKENS = 2048  # Larger batches fall out of the processor's cache.
 _POOL_TOKENS = 4096
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    """How far two right answers may differ, as a share of the logits' size."""
-    return {torch.bfloat16: 0.15, torch.float16: 0.03}.get(dtype, 3e-4)
-
-
 class Executor:
     def __init__(self, adapter: Adapter, unembed: Callable[[Tensor], Tensor]) -> None:
-        self.adapter, self._unembed = adapter, unembed
+        self.adapter, self.audit = adapter, Audit(adapter, unembed)
         self.batch_tokens: int | None = None  # Set after running out of memory.
         self.pool: Pool | None = None
-        self._unaudited: set[tuple[bool, bool]] = set()
-        self._errors: dict[bool, float] = {}
-
-    def start_audit(self) -> None:
-        """Check the next plan of each kind: with and without variants, reading logits or activations."""
-        self._unaudited = {(variants, logits) for variants in (False, True) for logits in (False, True)}
-        self._errors = {}
-
-    @property
-    def audit_error(self) -> float | None:
-        """The largest difference found, in the logits or, if none were read, in the activations."""
-        return self._errors.get(True, self._errors.get(False))
 
     def blocks(self, plan: Plan) -> Iterator[tuple[range, range, list[Tensor]]]:
         """Run a plan in blocks of examples and variants. Yields each block's `Plan.outputs`."""
-        replay = max(map(len, plan.tokens)) <= self.adapter.replay_limit
+        is_spared = self.audit.would_repeat(plan)
+        replay = max(map(len, plan.tokens)) <= self.adapter.replay_limit and not is_spared
         whole, plan = plan, plan.trimmed() if replay else plan
         values, reads = plan.floats(self.adapter)
         count, limit = len(plan.prompts), _BLOCK_FLOATS * (1 if self.adapter.device.type == "cpu" else 4)
@@ -61,7 +47,9 @@ class Executor:
                 is_all = (len(examples), len(variants)) == (count, plan.n_variants)
                 outputs = self._run_fitted(plan if is_all else plan.select(examples, variants), replay)
                 if replay:
-                    self._audit(whole, examples, variants, outputs)
+                    self.audit.check(whole, examples, variants, outputs, partial(self._run_fitted, replay=False))
+                elif is_spared:
+                    check_finite(outputs)
                 yield examples, variants, outputs
 
     def _run_fitted(self, plan: Plan, replay: bool) -> list[Tensor]:
@@ -132,38 +120,3 @@ class Executor:
         floats = sum(int(np.prod(plan.shape(self.adapter, site))) for site in sites)
         per_token = (6 * floats + self.adapter.n_layers * self.adapter.head.in_features) * self.adapter.dtype.itemsize
         return int(np.clip((allowed - torch.cuda.memory_allocated(device)) / 2 // per_token, 64, 32768))
-
-    def _audit(self, plan: Plan, examples: range, variants: range, outputs: list[Tensor]) -> None:
-        """Recompute a cell or two the plain way: the variant that changed most, and one in the middle."""
-        last = self.adapter.n_layers - 1
-        logits = [read.site == "resid_post" and list(read.layers) == [last] for read in plan.reads]
-        kind = bool(variants), any(logits)
-        if kind not in self._unaudited or not outputs[0].numel():
-            return
-        self._unaudited.remove(kind)
-        cells = {(len(examples) - 1, len(variants) // 2 + 1 if variants else 0)}
-        if variants:
-            cells.add((0, int((outputs[0][0, 1:] - outputs[0][0, :1]).flatten(1).norm(dim=1).argmax()) + 1))
-        for e, slot in cells:
-            one = plan.select([examples[e]], variants[slot - 1 : slot] if slot else range(0))
-            one = replace(one, base=[*one.base, *one.patches], patches=(), n_variants=0)
-            for is_logits, ours, plain in zip(logits, outputs, self._run_fitted(one, False), strict=True):
-                if plain.numel():
-                    self._compare(ours[e, slot, :, -plain.shape[3] :][..., : plain.shape[-1]], plain[0, 0], is_logits)
-
-    def _compare(self, ours: Tensor, plain: Tensor, is_logits: bool) -> None:
-        if is_logits:
-            ours, plain = self._unembed(ours[:, -8:]), self._unembed(plain[:, -8:])
-        if not (ours.isfinite().all() and plain.isfinite().all()):
-            raise PatchlensError("The model's activations overflowed. Check the edits, or use -M dtype=float32.")
-        error, allowed = float((ours - plain).abs().max()), tolerance(self.adapter.dtype)
-        self._errors[is_logits] = max(error, self._errors.get(is_logits, 0.0))
-        if is_logits:
-            wrong = error > allowed * float(plain.abs().max())
-        else:  # Sharp attention magnifies rounding in single entries, so activations are compared as a whole.
-            wrong = float((ours - plain).norm()) > allowed**0.5 * float(plain.norm()) + 1e-6
-        if wrong:
-            raise PatchlensError(
-                f"The audit failed: replay and a plain forward pass differ by {error:.3g}, which is more than "
-                f"{self.adapter.dtype} rounding explains. Use -M dtype=float32, or -M replay=false for plain passes."
-            )

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from patchlens.engine.compiler import compile_plan
 from patchlens.engine.edits import Activations, At, Edit, Read
 from patchlens.engine.executor import Executor
-from patchlens.engine.plan import compile_plan
 from patchlens.engine.prompts import Prompt, Tokens, check_length
 from patchlens.engine.tap import generator_for
 from patchlens.errors import PatchlensError
@@ -46,6 +46,7 @@ def generate(
     generators = [generator_for(f"{seed} {p.id}") for p in prompts]
     made: list[Tokens] = [()] * len(prompts)
     owners, going = [object() for _ in prompts], list(range(len(prompts)))
+    end_token = None if adapter.tokenizer is None else adapter.tokenizer.eos_token_id
     for _ in range(max_tokens):
         ends = [len(prompt.tokens) + len(tokens) for prompt, tokens in zip(prompts, made, strict=True)]
         places: dict[str, At] = {
@@ -57,14 +58,12 @@ def generate(
         read = Read("resid_post", [[end - 1] for end in ends], [adapter.n_layers - 1])
         plan = replace(compile_plan(adapter, prompts, placed, (), [read], more=made, seed=seed), steps=owners)
         final = torch.cat([outputs[0][:, 0, 0, 0] for _, _, outputs in executor.blocks(plan.select(going))])
-        for e, logits in zip(list(going), model.unembed(final).cpu(), strict=True):
+        logits = model.unembed(final).cpu()
+        for e, row, token in zip(list(going), logits, logits.numpy().argmax(-1).tolist(), strict=True):
             if temperature:
-                token = int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generators[e]))
-            else:
-                token = int(logits.argmax())
+                token = int(torch.multinomial((row / temperature).softmax(-1), 1, generator=generators[e]))
             made[e] += (token,)
-            ended = adapter.tokenizer is not None and token == adapter.tokenizer.eos_token_id
-            if ended or (stop and stop in model.decode(made[e])):
+            if token == end_token or (stop and stop in model.decode(made[e])):
                 going.remove(e)
         if not going:
             break

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from patchlens.contracts.metric import Metric
+from patchlens.engine.compiler import compile_plan, layers_of
 from patchlens.engine.edits import Edit
 from patchlens.engine.executor import Executor
 from patchlens.engine.plain import grouped, prepare_pass
-from patchlens.engine.plan import compile_plan, layers_of
 from patchlens.engine.prompts import Prompt
 from patchlens.engine.scoring import answer_read, score
 from patchlens.engine.tap import Finished, Key

@@ -11,14 +11,15 @@ from torch import Tensor
 
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _SMALLEST = 2**21  # Multiply-adds below which the call's overhead outweighs its speed.
+_FEWEST_ROWS = 8  # Reading the weights takes as long as this many rows do.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, like `torch.nn.functional.linear`."""
-    large = x.numel() * len(weight) >= _SMALLEST
+    large = max(x.numel(), _FEWEST_ROWS * x.shape[-1]) * len(weight) >= _SMALLEST and x.numel() > 0
     if not (_ONEDNN and large and x.is_cpu and x.dtype == weight.dtype == torch.float32):
         return torch.nn.functional.linear(x, weight, bias)
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() and any(part is not None and part.requires_grad for part in (x, weight, bias)):
         return cast(Tensor, _Linear.apply(x, weight, bias))  # type: ignore[no-untyped-call]
     return _product(x, weight, bias)
 

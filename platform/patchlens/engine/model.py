@@ -13,13 +13,14 @@ from torch import Tensor
 from patchlens.contracts.adapter import Adapter, Site
 from patchlens.contracts.metric import Metric
 from patchlens.contracts.task import Example
+from patchlens.engine.compiler import compile_plan, layers_of, site_of
 from patchlens.engine.edits import Activations, At, Edit, Read, Sweep, Variant
+from patchlens.engine.encoder import Encoder
 from patchlens.engine.executor import Executor
 from patchlens.engine.generation import Generation, generate
 from patchlens.engine.gradients import Trace, trace
 from patchlens.engine.lens import Lens
-from patchlens.engine.plan import compile_plan, layers_of, site_of
-from patchlens.engine.prompts import Encoder, Prompt, Tokens
+from patchlens.engine.prompts import Prompt, Tokens
 from patchlens.engine.scoring import answer_read, score
 from patchlens.errors import PatchlensError, unknown
 

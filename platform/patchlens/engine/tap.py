@@ -34,7 +34,7 @@ class Tap:
     def __init__(self, adapter: Adapter, stride: int = 1) -> None:
         self._adapter, self._stride = adapter, stride
         self._edits: dict[Key, list[Callable[[Tensor], None]]] = defaultdict(list)
-        self._reads: dict[Key, list[Callable[[Tensor], None]]] = defaultdict(list)
+        self._reads: dict[Key, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
         self.stop_early = False
         self.watched: dict[Key, Tensor | None] = {}  # Activations to keep as they are, with their gradients.
 
@@ -55,11 +55,22 @@ class Tap:
                 edit(x.view(-1, self._stride, *x.shape[-rank:]))
         if key in self.watched:
             self.watched[key] = x if x.requires_grad or not torch.is_grad_enabled() else x.requires_grad_()
-        for read in self._reads.pop(key, ()):
-            read(x.reshape(-1, self._stride, *x.shape[-rank:]))
+        flat = x.reshape(-1, *x.shape[-rank:]) if key in self._reads else x
+        self.peek(site, layer, len(flat), lambda rows: flat[rows.to(x.device)])
+        return x
+
+    def peek(self, site: str, layer: int, count: int, compute: Callable[[Tensor], Tensor]) -> None:
+        """Stands in for a call if the tap `changes` nothing and the activation is costly to make for every token.
+
+        `compute` gives it, as [row, *site.shape], for some rows of the `count` tokens of the pass, laid out flat.
+        """
+        for output, (examples, places, rows, _), slots in self._reads.pop((site, layer), ()):
+            starts = torch.arange(0, count, self._stride, device=rows.device)[:, None]
+            values = compute((starts + rows).ravel()).to(output).unflatten(0, (len(starts), -1))
+            width = min(values.shape[-1], output.shape[-1])  # Patterns have as many keys as their pass.
+            output[..., :width][examples, slots[: len(starts), None], places] = values[..., :width]
         if self.stop_early and not self._reads:
             raise Finished
-        return x
 
     def add_edits(self, plan: Plan, examples: Sequence[int], table: Ints, variants: Ints | None = None) -> None:
         """Apply the base edits to every variant in the pass, and then each of `variants` its own."""
@@ -96,7 +107,7 @@ class Tap:
             if (cells := _cells(read.positions, examples, table)).size:
                 on_device = torch.as_tensor(cells).to(output.device)
                 for i, layer in enumerate(read.layers):
-                    self._reads[read.site, layer].append(partial(_copy, output[:, :, i], on_device, slots))
+                    self._reads[read.site, layer].append((output[:, :, i], on_device, slots))
 
 
 def generator_for(name: str) -> torch.Generator:
@@ -112,13 +123,6 @@ def _cells(positions: Positions, examples: Sequence[int], table: Ints) -> Ints:
     slots = np.arange(len(at)) - counts.cumsum()[which]
     rows = np.where(at < table.shape[1], table[which, np.minimum(at, table.shape[1] - 1)], -1)
     return np.stack([np.asarray(examples)[which], slots, rows, at])[:, rows >= 0]
-
-
-def _copy(output: Tensor, cells: Tensor, slots: Tensor, x: Tensor) -> None:
-    examples, places, rows, _ = cells
-    values = x[:, rows.to(x.device)].to(output)
-    width = min(values.shape[-1], output.shape[-1])  # Patterns have as many keys as their pass.
-    output[..., :width][examples, slots[: len(x), None], places] = values[..., :width]
 
 
 def _write(patch: Patch, layer: int, cells: Tensor, targets: Tensor, is_base: bool, whole: bool, x: Tensor) -> None:

@@ -65,16 +65,16 @@ def split(examples: Sequence[Example], size: int) -> list[list[Example]]:
     return chunks
 
 
-def compute(method: Method, model: Model | None, examples: Sequence[Example]) -> Outcome:
+def compute(method: Method, model: Model | None, examples: Sequence[Example | Prompt]) -> Outcome:
     started = time.perf_counter()
-    prompts = model.tokenize(examples) if model else [Prompt(example) for example in examples]
+    prompts = model.tokenize(examples) if model else [Prompt(cast(Example, example)) for example in examples]
     if model and prompts and method.correct_only:
         right = model.score(prompts, "accuracy").tolist()
         prompts = [prompt for prompt, is_right in zip(prompts, right, strict=True) if is_right]
     outcome = collect(method, method.run(cast(Model, model), prompts) if prompts or not examples else ())
     if prompts:
         outcome.rows.append(_columns(ExampleRow, [_example_row(prompt, model) for prompt in prompts]))
-    outcome.audit_error = model.executor.audit_error if model else None
+    outcome.audit_error = model.executor.audit.error if model else None
     outcome.seconds = time.perf_counter() - started
     return outcome
 
