@@ -3,12 +3,14 @@
 import importlib
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import patchlens
 from patchlens import Example, Method, PatchlensError, Row, Saved
+from patchlens.host.recorder import Recorder
 from patchlens.testing import ROWS, save_tiny_model
 from support import ROOT, family_model
 
@@ -133,6 +135,35 @@ def test_a_run_resumes_with_no_row_missing_or_doubled(error, status):
     assert SEEN == ["64", "96"]
     assert (sorted(run.frame()["value"]), run.tensor("total").item()) == (list(range(100)), 4950)
     assert (patchlens.runs().height, run.status, run.info["error"]) == (1, "done", None)
+
+
+def test_ctrl_c_during_the_last_write_leaves_a_finished_run(monkeypatch):
+    finish = Recorder.finish
+
+    def interrupted(*arguments):
+        finish(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Recorder, "finish", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        patchlens.run(Fragile, task=[Example("7", [7])])
+    run = patchlens.run(Fragile, task=[Example("7", [7])])
+    assert (run.reused, run.tensor("total").item()) == (True, 7)
+
+
+def test_a_slow_chunk_finds_the_run_and_earlier_chunks_in_the_store():
+    class Watching(Method):
+        needs_model = False
+        tables = (Count,)
+
+        def run(self, model, prompts):
+            if prompts[0].id == "32":
+                deadline = time.monotonic() + 30
+                while patchlens.runs().select("status", "chunks").rows() != [("running", "1/2")]:
+                    assert time.monotonic() < deadline
+            yield Count(value=len(prompts))
+
+    assert patchlens.run(Watching, task=[Example(str(i), [i]) for i in range(40)]).frame()["value"].to_list() == [32, 8]
 
 
 @pytest.mark.parametrize(

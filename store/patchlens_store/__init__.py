@@ -2,7 +2,21 @@
 
 from patchlens_store.connection import StoreError
 from patchlens_store.schema import Column, Table, View, quote
-from patchlens_store.store import Store
+from patchlens_store.store import Progress, Store
 from patchlens_store.transfer import export, merge, spreadsheet_safe
+from patchlens_store.writer import Writer, now
 
-__all__ = ["Column", "Store", "StoreError", "Table", "View", "export", "merge", "quote", "spreadsheet_safe"]
+__all__ = [
+    "Column",
+    "Progress",
+    "Store",
+    "StoreError",
+    "Table",
+    "View",
+    "Writer",
+    "export",
+    "merge",
+    "now",
+    "quote",
+    "spreadsheet_safe",
+]

@@ -10,8 +10,9 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 
 import duckdb
@@ -43,23 +44,57 @@ def lock(path: Path, name: str) -> BaseFileLock:
 
 
 @contextmanager
-def connect(path: Path, *, write: bool = False) -> Iterator[Connection]:
-    """Open the file for one operation. With `write`, the operation is one transaction."""
+def connect(path: Path, *, write: bool = False, sealed: bool = True) -> Iterator[Connection]:
+    """Open the file for one operation. With `write`, the operation is one transaction.
+
+    A `sealed` connection is a DuckDB instance of its own, in which anyone's SQL may run. Starting one takes 10 ms, so
+    the store's own statements attach the file to an instance that the process keeps.
+    """
     try:
         with _turn, ExitStack() as stack:
             with _gate(path):
-                db = stack.enter_context(_open(path, write))
+                db = _wait_for(path, lambda: stack.enter_context((_start if sealed else _attach)(path, write)))
             if write:
                 db.begin()
             yield db
             if write:
                 db.commit()
-    except duckdb.ConnectionException as error:
+    except (duckdb.ConnectionException, duckdb.ResourceInUseException) as error:
         raise StoreError(f"This process has its own DuckDB connection to {path}. Close it, then try again.") from error
     except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException, OSError) as error:
         raise StoreError(f"Could not {'write' if write else 'read'} the store {path}: {error}") from error
     except duckdb.Error as error:
         raise StoreError(str(error)) from error
+
+
+def _start(path: Path, write: bool) -> Connection:
+    return duckdb.connect(path, read_only=not write, config=_CONFIG)
+
+
+@cache
+def _instance(process: int) -> Connection:
+    """A forked process has none of the instance's threads, so it starts its own."""
+    return duckdb.connect(config=_CONFIG | {"enable_external_access": True, "temp_directory": ""})
+
+
+@contextmanager
+def _attach(path: Path, write: bool) -> Iterator[Connection]:
+    instance, is_detached = _instance(os.getpid()), False
+    try:
+        with instance.cursor() as db:
+            db.execute(f"ATTACH {literal(str(path))} AS store (TYPE duckdb, READ_ONLY {not write}); USE store")
+            yield db
+        with suppress(duckdb.Error):  # What was committed is safe in the log, even if it cannot be moved to the file.
+            is_detached = bool(instance.execute("DETACH store"))
+    finally:
+        if not is_detached:  # A failed write can leave the instance unusable. Closing it lets go of the file.
+            _instance.cache_clear()
+            instance.close()
+
+
+def literal(text: str) -> str:
+    """Text as an SQL string."""
+    return "'" + text.replace("'", "''") + "'"
 
 
 def _gate(path: Path) -> AbstractContextManager[object]:
@@ -70,11 +105,11 @@ def _gate(path: Path) -> AbstractContextManager[object]:
         return nullcontext()
 
 
-def _open(path: Path, write: bool) -> Connection:
+def _wait_for(path: Path, attempt: Callable[[], Connection]) -> Connection:
     tell_at = time.monotonic() + _SECONDS_BEFORE_TELLING
     while True:
         try:
-            return duckdb.connect(path, read_only=not write, config=_CONFIG)
+            return attempt()
         except duckdb.IOException as error:
             if not re.search("Could not set lock|already open in", str(error)):
                 raise

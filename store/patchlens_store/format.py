@@ -84,6 +84,7 @@ RUN_TABLES = (
         ("data", "BLOB", "A safetensors file with one entry, `tensor`."),
     ),
 )
+JSON_COLUMNS = [column.name for column in RUN_TABLES[0].columns if column.type == "JSON"]
 TABLES = (
     *RUN_TABLES,
     _table(
@@ -107,7 +108,7 @@ def check_and_migrate(path: Path) -> None:
     """Refuse, without writing, what is no store or is too new. Bring an older store up to date in one transaction."""
     if not is_duckdb(path):
         raise _not_a_store(path)
-    with connect(path) as db:
+    with connect(path, sealed=False) as db:
         found = _stored_version(db, path)
     if found > version():
         raise StoreError(f"{path} has format {found}, and this patchlens reads up to {version()}. Upgrade patchlens.")

@@ -1,18 +1,15 @@
 """Tables and views as data, and how a declaration meets what a store already holds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
-from patchlens_store.connection import Connection, StoreError
+from patchlens_store.connection import Connection, StoreError, literal
 
 
 def quote(name: str) -> str:
     """A name as an SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
-
-
-def _text(value: str) -> str:
-    return "'" + value.replace("'", "''") + "'"
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,8 @@ class View:
 
 
 def _comments(kind: str, name: str, comment: str, columns: dict[str, str]) -> str:
-    lines = [f"COMMENT ON {kind} {quote(name)} IS {_text(comment)}"]
-    lines += [f"COMMENT ON COLUMN {quote(name)}.{quote(c)} IS {_text(text)}" for c, text in columns.items()]
+    lines = [f"COMMENT ON {kind} {quote(name)} IS {literal(comment)}"]
+    lines += [f"COMMENT ON COLUMN {quote(name)}.{quote(c)} IS {literal(text)}" for c, text in columns.items()]
     return "; ".join(lines)
 
 
@@ -59,31 +56,45 @@ def read_table(db: Connection, name: str) -> Table:
         "UNION ALL SELECT comment FROM duckdb_views() WHERE view_name = $1",
         [name],
     ).fetchall()[0]
+    return Table(name, comment or "", _columns(db, name))
+
+
+def _columns(db: Connection, name: str) -> tuple[Column, ...]:
     columns = db.execute(
         "SELECT column_name, data_type, coalesce(comment, '') FROM duckdb_columns() "
         "WHERE table_name = ? AND NOT internal ORDER BY column_index",
         [name],
     ).fetchall()
-    return Table(name, comment or "", tuple(Column(*column) for column in columns))
+    return tuple(Column(*column) for column in columns)
 
 
-def _claim(db: Connection, name: str, method: str) -> bool:
-    """Check that the name is free or this method's, and say whether it exists."""
-    owners = db.execute("SELECT method FROM declarations WHERE name = ?", [name]).fetchall()
-    if owners and owners[0][0] != method:
-        raise StoreError(
-            f"In this store, {name!r} holds results of the method {owners[0][0]!r}. "
-            f"Give the table of {method!r} another name, or use another store."
-        )
-    if not owners and db.execute("FROM information_schema.tables WHERE lower(table_name) = ?", [name]).fetchall():
-        raise StoreError(f"This store already has a table {name!r}. Give the table of {method!r} another name.")
-    return bool(owners)
+def declare(db: Connection, method: str, tables: Iterable[Table] = (), views: Iterable[View] = ()) -> None:
+    """Make a method's tables and views exist as declared, under names that are free or its own."""
+    declared = {name: rest for name, *rest in db.execute("SELECT name, method, query FROM declarations").fetchall()}
+    parts: list[Table | View] = [*tables, *views]
+    for part in parts:
+        owner, query = declared.get(part.name, (None, None))
+        if owner not in (None, method):
+            raise StoreError(
+                f"In this store, {part.name!r} holds results of the method {owner!r}. "
+                f"Give the table of {method!r} another name, or use another store."
+            )
+        if not owner and part.name in _names(db):
+            raise StoreError(f"This store already has a table {part.name!r}. Give that of {method!r} another name.")
+        if isinstance(part, Table):
+            _declare_table(db, part, method, exists=bool(owner))
+        elif part.query != query:
+            _declare_view(db, part, method)
 
 
-def declare_table(db: Connection, table: Table, method: str) -> None:
+def _names(db: Connection) -> set[str]:
+    return {name.lower() for (name,) in db.execute("SELECT table_name FROM information_schema.tables").fetchall()}
+
+
+def _declare_table(db: Connection, table: Table, method: str, exists: bool) -> None:
     """Create or extend a table. If a column changed type, the earlier rows move whole to NAME_v1, NAME_v2, ..."""
-    if _claim(db, table.name, method):
-        stored = {c.name: c for c in read_table(db, table.name).columns}
+    if exists:
+        stored = {c.name: c for c in _columns(db, table.name)}
         if all(stored.get(c.name, c).type == c.type for c in table.columns):
             for column in table.columns:
                 if column.name not in stored:
@@ -91,7 +102,7 @@ def declare_table(db: Connection, table: Table, method: str) -> None:
             if any(stored.get(c.name) != c for c in table.columns):
                 db.execute(table.comments())
             return
-        taken = {name for (name,) in db.execute("SELECT table_name FROM information_schema.tables").fetchall()}
+        taken = _names(db)
         earlier = next(name for i in count(1) if (name := f"{table.name}_v{i}") not in taken)
         db.execute(f"ALTER TABLE {quote(table.name)} RENAME TO {quote(earlier)}")
         db.execute("UPDATE declarations SET name = ? WHERE name = ?", [earlier, table.name])
@@ -99,10 +110,7 @@ def declare_table(db: Connection, table: Table, method: str) -> None:
     db.execute("INSERT INTO declarations VALUES ($1, $1, $2, NULL)", [table.name, method])
 
 
-def declare_view(db: Connection, view: View, method: str) -> None:
-    exists = _claim(db, view.name, method)
-    if exists and db.execute("FROM declarations WHERE name = ? AND query = ?", [view.name, view.query]).fetchall():
-        return
+def _declare_view(db: Connection, view: View, method: str) -> None:
     db.execute(
         f"CREATE OR REPLACE VIEW {quote(view.name)} AS "
         f"FROM ({view.query}\n) WHERE run_id IN (SELECT run_id FROM runs WHERE status = 'done')"

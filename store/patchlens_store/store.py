@@ -5,9 +5,8 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,13 +14,11 @@ from filelock import Timeout
 
 from patchlens_store import format
 from patchlens_store.connection import Connection, StoreError, connect, create, lock
-from patchlens_store.schema import Table, View, declare_table, declare_view, quote
+from patchlens_store.schema import quote
+from patchlens_store.writer import Writer
 
 if TYPE_CHECKING:
     import polars as pl
-    import pyarrow as pa
-
-_JSON_COLUMNS = [column.name for column in format.RUN_TABLES[0].columns if column.type == "JSON"]
 
 
 class Progress(NamedTuple):
@@ -55,8 +52,9 @@ class Store:
         decimals = {name: kind for name, kind in frame.schema.items() if isinstance(kind, pl.Decimal)}
         return frame.cast({name: pl.Float64 if kind.scale else pl.Int64 for name, kind in decimals.items()})
 
-    def records(self, query: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:
-        with connect(self.path) as db:
+    def records(self, query: str, parameters: Sequence[object] = (), *, sealed: bool = True) -> list[dict[str, Any]]:
+        """The rows of a query. Only one that no user or plugin wrote may be run without being `sealed`."""
+        with connect(self.path, sealed=sealed) as db:
             cursor = db.execute(query, parameters)
             names = [column[0] for column in cursor.description]
             return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
@@ -73,19 +71,25 @@ class Store:
     def run(self, name: str) -> dict[str, Any]:
         """The run with this label, or with an id that starts so. `last` is the newest."""
         if name == "last":
-            found = self.records("FROM runs ORDER BY started_at DESC LIMIT 1")
+            found = self.records("FROM runs ORDER BY started_at DESC LIMIT 1", sealed=False)
         else:
-            found = self.records("FROM runs WHERE label = $1 OR ($1 <> '' AND starts_with(run_id, $1))", [name])
+            query = "FROM runs WHERE label = $1 OR ($1 <> '' AND starts_with(run_id, $1))"
+            found = self.records(query, [name], sealed=False)
             found = [run for run in found if name in (run["label"], run["run_id"])] or found
         if not found:
             raise StoreError(f"There is no run {name!r} in {self.path}. `patchlens runs` lists them.")
         if len(found) > 1:
             raise StoreError(f"{name!r} matches several runs: {', '.join(run['run_id'] for run in found)}.")
-        return found[0] | {key: json.loads(found[0][key] or "{}") for key in _JSON_COLUMNS}
+        return found[0] | {key: json.loads(found[0][key] or "{}") for key in format.JSON_COLUMNS}
+
+    def attempts(self, fingerprint: str) -> list[dict[str, Any]]:
+        """The id and status of each run with this fingerprint, newest first."""
+        query = "SELECT run_id, status FROM runs WHERE fingerprint = ? ORDER BY started_at DESC"
+        return self.records(query, [fingerprint], sealed=False)
 
     def rows(self, run_id: str, name: str) -> pl.DataFrame:
         """One run's rows of a table or view, also if they were stored under an earlier row model."""
-        with connect(self.path) as db:
+        with connect(self.path, sealed=False) as db:
             earlier = db.execute("SELECT name FROM declarations WHERE declared_as = $1 AND name <> $1", [name])
             for (table,) in earlier.fetchall():
                 if db.execute(f"FROM {quote(table)} WHERE run_id = ? LIMIT 1", [run_id]).fetchall():
@@ -106,55 +110,36 @@ class Store:
         finally:
             held.release()
 
-    def start(self, run: Mapping[str, Any], tables: Iterable[Table], views: Iterable[View]) -> Progress:
-        """Begin a run, or take it up again. Returns what is already there."""
-        run_id = run["run_id"]
-        with connect(self.path, write=True) as db:
-            for table in tables:
-                declare_table(db, table, run["method"])
-            for view in views:
-                declare_view(db, view, run["method"])
-            if not db.execute("FROM runs WHERE run_id = ?", [run_id]).fetchall():
-                db.execute("INSERT INTO runs (run_id, started_at) VALUES (?, ?)", [run_id, _now()])
-            _update(db, run_id, {**run, "status": "running", "error": None, "finished_at": None})
+    def progress(self, run_id: str) -> Progress:
+        """What an unfinished run has committed."""
+        with connect(self.path, sealed=False) as db:
             chunks, tensors, errors = (
                 {value for (value,) in db.execute(f"SELECT {what} WHERE run_id = ?", [run_id]).fetchall()}
                 for what in ("chunk FROM chunks", "name FROM tensors", "audit_error FROM runs")
             )
-            return Progress(chunks, tensors, errors.pop())
+        return Progress(chunks, tensors, errors.pop())
 
-    def commit(
-        self,
-        run_id: str,
-        rows: Iterable[tuple[str, pa.Table]],
-        *,
-        chunk: tuple[int, float] | None = None,
-        **changes: object,
-    ) -> None:
-        """Write rows, a progress mark (number, seconds) and changes to the run's own row: all or none."""
-        with connect(self.path, write=True) as db:
-            for name, table in rows:
-                db.register("incoming", table)
-                db.execute(f"INSERT INTO {quote(name)} BY NAME SELECT ? AS run_id, * FROM incoming", [run_id])
-            if chunk:
-                db.execute("INSERT INTO chunks VALUES (?, ?, ?)", [run_id, *chunk])
-            _update(db, run_id, {**changes, "finished_at": _now()} if "status" in changes else changes)
+    @contextmanager
+    def writing(self, run_id: str) -> Iterator[Writer]:
+        """All that is written to the run within the block is committed, or none of it."""
+        with connect(self.path, write=True, sealed=False) as db:
+            yield Writer(db, run_id)
 
     def link(self, study: str, step: str, run_id: str) -> None:
-        with connect(self.path, write=True) as db:
+        with connect(self.path, write=True, sealed=False) as db:
             db.execute("INSERT INTO study_runs (VALUES (?, ?, ?) EXCEPT FROM study_runs)", [study, step, run_id])
 
     def label(self, run_id: str, label: str) -> None:
-        with connect(self.path, write=True) as db:
+        with connect(self.path, write=True, sealed=False) as db:
             others = db.execute("SELECT run_id FROM runs WHERE label = ? AND run_id <> ?", [label, run_id]).fetchall()
             if others or label == "last":
                 raise StoreError(f"The label {label!r} already names {others[0][0] if others else 'the newest run'}.")
-            _update(db, run_id, {"label": label or None})
+            Writer(db, run_id).update({"label": label or None})
 
     def delete(self, run_id: str) -> None:
         try:
             with lock(self.path, self.run(run_id)["fingerprint"] or run_id).acquire(timeout=0.5):  # noqa: SIM117
-                with connect(self.path, write=True) as db:
+                with connect(self.path, write=True, sealed=False) as db:
                     for name in run_tables(db):
                         db.execute(f"DELETE FROM {quote(name)} WHERE run_id = ?", [run_id])
         except Timeout:
@@ -164,9 +149,10 @@ class Store:
         """A run that says `running` while no process holds its lock was killed."""
         if not os.access(self.path.parent, os.W_OK) or not os.access(self.path, os.W_OK):
             return
-        for run in self.records("SELECT run_id, coalesce(fingerprint, run_id) AS key FROM runs WHERE status='running'"):
+        query = "SELECT run_id, coalesce(fingerprint, run_id) AS key FROM runs WHERE status = 'running'"
+        for run in self.records(query, sealed=False):
             with suppress(Timeout), lock(self.path, run["key"]).acquire(timeout=0):  # noqa: SIM117
-                with connect(self.path, write=True) as db:
+                with connect(self.path, write=True, sealed=False) as db:
                     db.execute(
                         "UPDATE runs SET status = 'interrupted' WHERE run_id = ? AND status = 'running'",
                         [run["run_id"]],
@@ -177,14 +163,3 @@ def run_tables(db: Connection) -> list[str]:
     """Every table that holds rows of runs."""
     declared = db.execute("SELECT name FROM declarations WHERE query IS NULL ORDER BY name").fetchall()
     return [table.name for table in format.RUN_TABLES] + [name for (name,) in declared]
-
-
-def _now() -> datetime:
-    return datetime.now(UTC).replace(tzinfo=None)
-
-
-def _update(db: Connection, run_id: str, values: Mapping[str, object]) -> None:
-    if values:
-        assignments = ", ".join(f"{quote(key)} = ?" for key in values)
-        plain = [json.dumps(value) if key in _JSON_COLUMNS else value for key, value in values.items()]
-        db.execute(f"UPDATE runs SET {assignments} WHERE run_id = ?", [*plain, run_id])

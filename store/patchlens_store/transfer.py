@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from patchlens_store.connection import StoreError, connect
-from patchlens_store.schema import View, declare_table, declare_view, quote, read_table
+from patchlens_store.schema import View, declare, quote, read_table
 from patchlens_store.store import Store, run_tables
 
 if TYPE_CHECKING:
@@ -87,13 +87,13 @@ def merge(store: Store, other: Store) -> list[str]:
                 target, method, _ = declared[name]
                 if target in known and not source.execute(f"FROM {quote(name)} {chosen} LIMIT 1", [new]).fetchall():
                     continue
-                declare_table(db, replace(read_table(source, name), name=target), method)
+                declare(db, method, [replace(read_table(source, name), name=target)])
             rows = source.sql(f"FROM {quote(name)} {chosen}", params=[new])
             db.register("incoming", rows.to_arrow_reader(_BATCH_ROWS))
             db.execute(f"INSERT INTO {quote(target)} BY NAME FROM incoming")
         for name, (_, method, query) in declared.items():
             if query and name not in known:
                 view = read_table(source, name)
-                declare_view(db, View(name, view.comment, query, {c.name: c.comment for c in view.columns}), method)
+                declare(db, method, views=[View(name, view.comment, query, {c.name: c.comment for c in view.columns})])
         db.execute(f"UPDATE runs SET label = label || '-' || run_id {chosen} AND label IN ?::VARCHAR[]", [new, labels])
     return new

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import gc
 import os
-import platform
-import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, cached_property
-from importlib.metadata import version
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, get_args
 
@@ -19,19 +16,19 @@ from patchlens.contracts.options import Plugin, Resolved
 from patchlens.contracts.task import Example, Task
 from patchlens.engine.executor import NUMERICS
 from patchlens.errors import PatchlensError
-from patchlens.host import chunks
+from patchlens.host import chunks, driver
+from patchlens.host.attempt import Attempt, attempt
 from patchlens.host.cluster import Cluster
 from patchlens.host.fingerprint import fingerprint
 from patchlens.host.job import Job
 from patchlens.host.loading import ModelRequest, choose_device
-from patchlens.host.progress import progress, say
+from patchlens.host.progress import say
 from patchlens.host.registry import PluginLike, Registry
 from patchlens.host.stored import Run
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from patchlens.host.recorder import Recorder
     from patchlens.host.remote import RemoteJob
     from patchlens_store import Store
 
@@ -88,11 +85,6 @@ class Lab:
         from patchlens_store import Store  # Studies import this module, and a worker needs no DuckDB.
 
         return Store(self._store_path, create_missing=True)
-
-    def _record(self, producer: Producer, row: Mapping[str, Any]) -> Recorder:
-        from patchlens.host.recorder import Recorder
-
-        return Recorder(self.store, producer, row)
 
     def sql(self, query: str, parameters: Sequence[object] = ()) -> pl.DataFrame:
         return self.store.sql(query, parameters)
@@ -159,10 +151,11 @@ class Lab:
             about = [chosen, made, examples, len(parts), request and (request.name, request.source), resolved, NUMERICS]
             identity = fingerprint(about, self.registry.all("metric").values())
 
-        def compute(row: dict[str, Any]) -> None:
-            row |= {"seed": chosen.seed, "n_chunks": len(parts), "model_revision": resolved.get("revision")}
+        def compute(tried: Attempt) -> None:
+            row = {"model_revision": resolved.get("revision")}
             row |= {"model": request.name, "model_options": request.options} if request else {}
-            self._compute(Job(chosen, made, request), parts, row)
+            with self._placed(Job(chosen, made, request)) as job:
+                driver.run_method(chosen, job, parts, tried, row, partial(self.stored, tried.run_id, type(chosen)))
 
         return self._once(chosen, made, identity, force, step, compute)
 
@@ -180,23 +173,7 @@ class Lab:
         chosen: Trainer = self.configure("trainer", trainer, params)
         made, folder, device = self.task(task, task_options), Path(out).expanduser(), choose_device(self.device)
         identity = fingerprint([chosen, made, chunks.examples_of(made), str(folder.resolve())], ())
-
-        def compute(row: dict[str, Any]) -> None:
-            row |= {"model": str(folder), "device": device, "n_chunks": chosen.stages()}
-            row |= {"seed": getattr(chosen, "seed", None)}
-            with (
-                self._record(chosen, row) as recorder,
-                progress(f"train {made.name}", chosen.stages()) as advance,
-            ):
-                started = time.perf_counter()
-                for stage, results in enumerate(chosen.train(made, folder, device)):
-                    outcome = chunks.collect(chosen, results)
-                    outcome.seconds, started = time.perf_counter() - started, time.perf_counter()
-                    if stage not in recorder.done:
-                        recorder.commit(outcome, stage)
-                    advance(1)
-                recorder.finish(chunks.Outcome())
-
+        compute = partial(driver.run_trainer, chosen, made, folder, device)
         return self._once(chosen, made, identity, not chosen.is_trained(made, folder), step, compute)
 
     def _request(self, target: object, options: Mapping[str, Any]) -> tuple[ModelRequest, dict[str, Any]]:
@@ -218,57 +195,22 @@ class Lab:
         identity: str | None,
         force: bool,
         step: str | None,
-        compute: Callable[[dict[str, Any]], None],
+        compute: Callable[[Attempt], None],
     ) -> Run:
         """Return the finished run with this identity, or resume the unfinished one, or start one."""
-        run_id, started = secrets.token_hex(6), time.perf_counter()
-        with self.store.claim(identity or run_id):
-            query = "SELECT run_id, status FROM runs WHERE fingerprint = ? ORDER BY started_at DESC"
-            earlier = self.store.records(query, [identity]) if identity else []
-            done = [run["run_id"] for run in earlier if run["status"] == "done"]
-            reused = bool(done) and not force
-            if reused:
-                run_id = done[0]
-            else:
-                if earlier and earlier[0]["status"] != "done" and (done or not force or isinstance(producer, Trainer)):
-                    run_id = earlier[0]["run_id"]
-                row: dict[str, Any] = {"run_id": run_id, "method": producer.name, "fingerprint": identity}
-                row |= {
-                    "params": producer.model_dump(mode="json"),
-                    "versions": _versions() | self._origins(producer, task),
-                }
-                if task:
-                    row |= {"task": task.name, "task_options": task.model_dump(mode="json", exclude={"items"})}
-                compute(row)
-        run = self.stored(run_id, type(producer))
-        run.reused = reused
+        started = time.perf_counter()
+        with attempt(self.store, self.registry, producer, task, identity, force) as tried:
+            if tried.state != "done":
+                compute(tried)
+        run = self.stored(tried.run_id, type(producer))
+        run.reused = tried.state == "done"
         if self.study_name:
-            self.store.link(self.study_name, step or producer.name, run_id)
-        how = "found in the store" if reused else f"done in {time.perf_counter() - started:.1f} s"
-        say(f"{step + ': ' if step else ''}run {run_id} ({run.title}) {how}")
-        if not reused:
+            self.store.link(self.study_name, step or producer.name, run.run_id)
+        how = "found in the store" if run.reused else f"done in {time.perf_counter() - started:.1f} s"
+        say(f"{step + ': ' if step else ''}run {run.run_id} ({run.title}) {how}")
+        if not run.reused:
             self.registry.run_finished(run)
         return run
-
-    def _origins(self, *plugins: Plugin | None) -> dict[str, str]:
-        entries = [entry for kind in self.registry.entries.values() for entry in kind.values()]
-        return {entry.plugin.name: entry.origin for entry in entries if entry.plugin in map(type, plugins)}
-
-    def _compute(self, local: Job, parts: list[list[Example]], row: dict[str, Any]) -> None:
-        method, examples = local.method, [example for part in parts for example in part]
-        with self._placed(local) as job, self._record(method, row | job.begin(examples)) as recorder:
-
-            def ask(kind: str, argument: str) -> Any:
-                recorder.wait()
-                return getattr(self.stored(recorder.run_id, type(method)), kind)(argument)
-
-            method._prepared = job.prepare(examples, ask)
-            todo = {number: part for number, part in enumerate(parts) if number not in recorder.done}
-            with progress(method.name, len(examples), len(examples) - sum(map(len, todo.values()))) as advance:
-                for number, outcome in job.compute(todo):
-                    recorder.commit(outcome, number)
-                    advance(len(parts[number]))
-            recorder.finish(job.finish(examples, ask))
 
     @contextmanager
     def _placed(self, job: Job) -> Iterator[Job | RemoteJob]:
@@ -288,9 +230,3 @@ class Lab:
         finally:
             if job.request and not isinstance(job.request.target, str):
                 job.request.release()  # Its owner may change the model before the next run.
-
-
-@cache
-def _versions() -> dict[str, str]:
-    packages = ("patchlens", "torch", "transformers", "transformer-lens", "duckdb", "numpy")
-    return {"python": platform.python_version()} | {package: version(package) for package in packages}

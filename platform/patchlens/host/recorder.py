@@ -1,96 +1,122 @@
-"""Writes one run to the store: its start, each chunk while the next is computed, and how it ended."""
+"""Writes one run to the store, on another thread: its start, each chunk with its mark, and how it ended.
 
+What comes within a quarter of a second of the last write waits for the next, so a short run is one transaction.
+"""
+
+import threading
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from math import prod
+from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any, Self
 
-import numpy as np
 import pyarrow as pa
 
-import patchlens_store
 from patchlens.contracts.method import Producer
-from patchlens.contracts.options import summary
-from patchlens.contracts.rows import GLOSSARY, Row, Rows
+from patchlens.contracts.rows import Row
 from patchlens.errors import PatchlensError
+from patchlens.host.arrow import table_of, to_arrow, view_of
 from patchlens.host.chunks import ExampleRow, Outcome
-from patchlens_store import Column, Store, StoreError, Table
+from patchlens_store import Progress, Store, StoreError, now
 
-_ARROW_TYPES = {"VARCHAR": pa.string(), "BIGINT": pa.int64(), "DOUBLE": pa.float64(), "BOOLEAN": pa.bool_()}
+_SECONDS_BETWEEN_WRITES = 0.25
+Tables = list[tuple[str, pa.Table]]
+
+
+@dataclass
+class _Batch:
+    """What one transaction writes. Each part has rows, and columns of the run's own row."""
+
+    parts: list[tuple[Tables, Mapping[str, Any]]] = field(default_factory=list)
+    is_due: threading.Event = field(default_factory=threading.Event)
 
 
 class Recorder:
-    def __init__(self, store: Store, producer: Producer, run: Mapping[str, Any]) -> None:
-        self.store, self.run_id = store, run["run_id"]
-        self._rows = {row.table: row for row in producer.tables} | {ExampleRow.table: ExampleRow}
-        views = [patchlens_store.View(view.name, view.comment, view.query, view.comments) for view in producer.views]
-        self.done, self._tensors, self._audit_error = store.start(run, [_table(row) for row in producer.tables], views)
-        self._writer = ThreadPoolExecutor(1)
+    def __init__(self, store: Store, producer: Producer, run_id: str, row: Mapping[str, Any], resume: bool) -> None:
+        self.store, self.producer, self.run_id = store, producer, run_id
+        self.done, self._tensors, self._audit_error = store.progress(run_id) if resume else Progress(set(), set(), None)
+        models: list[type[Row]] = [*producer.tables, ExampleRow]
+        self._models = {model.table: model for model in models}
+        self._opening = {**row, "status": "running", "error": None, "finished_at": None}
+        self._opening |= {} if resume else {"started_at": now()}
+        self._is_resumed = resume
+        self._status: str | None = None  # As last written.
+        self._thread, self._lock, self._written_at = ThreadPoolExecutor(1), threading.Lock(), time.monotonic()
+        self._batch: _Batch | None = None  # Not yet taken by the thread.
         self._pending: Future[None] | None = None
+        self._add([], {})
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._writer.shutdown()
-        if error is not None:
-            failed = isinstance(error, Exception)
+        self._hurry()
+        self._thread.shutdown()
+        if error is not None and self._status != "done":
             message = str(error) if isinstance(error, PatchlensError | StoreError) else repr(error)
+            end = {"status": "failed", "error": message} if isinstance(error, Exception) else {"status": "interrupted"}
             # If even this cannot be written, the next to open the store sees the run's lock free and marks it.
             with suppress(StoreError):
-                self.store.commit(
-                    self.run_id, (), status="failed" if failed else "interrupted", error=message if failed else None
-                )
+                self._write(_Batch([([], end | {"finished_at": now()})]))
 
-    def commit(self, outcome: Outcome, chunk: int | None, **changes: object) -> None:
-        """Start writing a chunk, once the one before it is safe."""
-        self.wait()
-        by_table: dict[str, list[pa.Table]] = {}
-        for rows in outcome.rows:
-            by_table.setdefault(rows.table, []).append(_arrow(rows, self._rows[rows.table]))
-        tables = [(name, pa.concat_tables(parts)) for name, parts in by_table.items()]
+    def commit(self, outcome: Outcome, chunk: int | None, **columns: object) -> None:
+        """Have a chunk written. This waits only while an earlier one is being written."""
+        rows = [(part.table, to_arrow(part, self._models[part.table])) for part in outcome.rows]
         if twice := self._tensors & outcome.tensors.keys():
             raise PatchlensError(
                 f"The tensor {min(twice)!r} was saved twice. Save it in `finish`, or name it by example."
             )
         if outcome.tensors:
             self._tensors |= outcome.tensors.keys()
-            tables.append(
-                ("tensors", pa.table({"name": list(outcome.tensors), "data": list(outcome.tensors.values())}))
-            )
+            rows.append(("tensors", pa.table({"name": list(outcome.tensors), "data": list(outcome.tensors.values())})))
+        if chunk is not None:
+            rows.append(("chunks", pa.table({"chunk": [chunk], "seconds": [outcome.seconds]})))
         if outcome.audit_error is not None and outcome.audit_error != self._audit_error:
-            changes["audit_error"] = self._audit_error = max(outcome.audit_error, self._audit_error or 0.0)
-        mark = None if chunk is None else (chunk, outcome.seconds)
-        self._pending = self._writer.submit(self.store.commit, self.run_id, tables, chunk=mark, **changes)
+            columns["audit_error"] = self._audit_error = max(outcome.audit_error, self._audit_error or 0.0)
+        self._add(rows, columns)
 
     def wait(self) -> None:
+        """Return once all that was committed is in the store."""
+        self._hurry()
         if self._pending:
             self._pending.result()
 
     def finish(self, outcome: Outcome) -> None:
-        self.commit(outcome, None, status="done")
+        self.commit(outcome, None, status="done", finished_at=now())
         self.wait()
 
+    def _hurry(self) -> None:
+        if batch := self._batch:
+            batch.is_due.set()
 
-def _table(row: type[Row]) -> Table:
-    columns = [("run_id", "VARCHAR", GLOSSARY["run_id"]), *row.declaration()]
-    return Table(row.table, summary(row) or f"Rows of {row.__name__}.", tuple(Column(*column) for column in columns))
+    def _add(self, rows: Tables, columns: Mapping[str, Any]) -> None:
+        with self._lock:
+            if self._batch is None:
+                self.wait()  # Nothing is written after a write that failed.
+                self._batch = _Batch()
+                self._pending = self._thread.submit(self._write_when_due, self._batch)
+            self._batch.parts.append((rows, columns))  # In one step, so that Ctrl-C cannot part rows from their mark.
 
+    def _write_when_due(self, batch: _Batch) -> None:
+        batch.is_due.wait(self._written_at + _SECONDS_BETWEEN_WRITES - time.monotonic())
+        with self._lock:
+            self._batch, self._written_at = None, time.monotonic()
+        self._write(batch)
 
-def _arrow(rows: Rows, row: type[Row]) -> pa.Table:
-    """Convert each column once, and only then broadcast it. NaN becomes null."""
-    columns = {}
-    for name, sql_type, _ in row.declaration():
-        kind, array = _ARROW_TYPES[sql_type.rstrip("[]")], rows.arrays[name]
-        for _ in range(sql_type.count("[]")):
-            kind = pa.list_(kind)
-        try:
-            column = pa.array(array.ravel(), from_pandas=True).cast(kind)
-        except (pa.ArrowException, OverflowError) as error:
-            raise PatchlensError(f"The column {rows.table}.{name} must hold {sql_type}: {error}") from None
-        if array.size != prod(rows.shape):
-            column = column.take(np.broadcast_to(np.arange(array.size).reshape(array.shape), rows.shape).ravel())
-        columns[name] = column
-    return pa.table(columns)
+    def _write(self, batch: _Batch) -> None:
+        producer, columns, by_table = self.producer, {} if self._status else dict(self._opening), defaultdict(list)
+        for rows, changes in batch.parts:
+            columns |= changes
+            for table, part in rows:
+                by_table[table].append(part)
+        with self.store.writing(self.run_id) as writer:
+            if not self._status:
+                writer.declare(producer.name, map(table_of, producer.tables), map(view_of, producer.views))
+            if columns:
+                (writer.update if self._status or self._is_resumed else writer.create)(columns)
+            for table, parts in by_table.items():
+                writer.insert(table, pa.concat_tables(parts))
+        self._status = columns.get("status", self._status)

@@ -61,11 +61,14 @@ class Run:
         query = producer.headline if producer and self.status == "done" else None
         name = next(iter(self.names(views=False)), "examples")
         query = query or f'SELECT * EXCLUDE (run_id) FROM "{name}" WHERE run_id = $run LIMIT 10'
-        return " ".join(query.split()).replace("$run", f"'{self.run_id}'")
+        return self._with_id(" ".join(query.split()))
 
     def sql(self, query: str) -> pl.DataFrame:
         """Query the store, with $run for this run's id."""
-        return self.store.sql(query.replace("$run", f"'{self.run_id}'"))
+        return self.store.sql(self._with_id(query))
+
+    def _with_id(self, query: str) -> str:
+        return query.replace("$run", f"'{self.run_id}'")
 
     def headline(self) -> pl.DataFrame:
         """A short table of the strongest results."""
@@ -87,7 +90,7 @@ class Run:
 
         figure = figure or figures.new_figure()
         # A method's own figure may count on its summaries, which an unfinished or empty run lacks.
-        is_whole = self.status == "done" and not self.store.sql(self.headline_query()).is_empty()
+        is_whole = self.status == "done" and not self.headline().is_empty()
         ((is_whole and self._find_producer(self.method)) or Producer).plot(self, figure)
         partial = "" if self.status == "done" else f" ({self.status}: partial results)"
         figure.suptitle(figures.text(self.title + partial), fontsize=10)

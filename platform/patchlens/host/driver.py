@@ -1,0 +1,56 @@
+"""Takes a method through its steps, or a trainer through its stages, and records what each gives."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from patchlens.contracts.method import Method, Trainer
+from patchlens.contracts.task import Example, Task
+from patchlens.host import chunks
+from patchlens.host.progress import progress
+
+if TYPE_CHECKING:
+    from patchlens.host.attempt import Attempt
+    from patchlens.host.job import Job
+    from patchlens.host.remote import RemoteJob
+    from patchlens.host.stored import Run
+
+
+def run_method(
+    method: Method,
+    job: Job | RemoteJob,
+    parts: Sequence[list[Example]],
+    attempt: Attempt,
+    row: dict[str, Any],
+    stored: Callable[[], Run],
+) -> None:
+    examples = [example for part in parts for example in part]
+    with attempt.record(row | {"seed": method.seed, "n_chunks": len(parts)} | job.begin(examples)) as recorder:
+
+        def ask(kind: str, argument: str) -> Any:
+            recorder.wait()
+            return getattr(stored(), kind)(argument)
+
+        method._prepared = job.prepare(examples, ask)
+        todo = {number: part for number, part in enumerate(parts) if number not in recorder.done}
+        with progress(method.name, len(examples), len(examples) - sum(map(len, todo.values()))) as advance:
+            for number, outcome in job.compute(todo):
+                recorder.commit(outcome, number)
+                advance(len(parts[number]))
+        recorder.finish(job.finish(examples, ask))
+
+
+def run_trainer(trainer: Trainer, task: Task, folder: Path, device: str, attempt: Attempt) -> None:
+    row = {"model": str(folder), "device": device, "n_chunks": trainer.stages(), "seed": getattr(trainer, "seed", None)}
+    with attempt.record(row) as recorder, progress(f"train {task.name}", trainer.stages()) as advance:
+        started = time.perf_counter()
+        for stage, results in enumerate(trainer.train(task, folder, device)):
+            outcome = chunks.collect(trainer, results)
+            outcome.seconds, started = time.perf_counter() - started, time.perf_counter()
+            if stage not in recorder.done:
+                recorder.commit(outcome, stage)
+            advance(1)
+        recorder.finish(chunks.Outcome())
