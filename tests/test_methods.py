@@ -301,17 +301,24 @@ def test_logit_shares_add_up(name):
         assert shares["share"].sum() == pytest.approx(float(logits[20] - is_difference * logits[21]), abs=1e-4)
 
 
-def test_spectrum():
+@pytest.mark.parametrize("count", [64, 16])  # More rows than columns, and fewer.
+def test_spectrum(count):
     raw = patchlens.testing.tiny_model(vocab_size=64)
-    table = raw.model.embed_tokens.weight.data
-    table += 10 * torch.cos(2 * torch.pi * 5 * torch.arange(64) / 64)[:, None]
-    rows = patchlens.run("spectrum", raw).frame()
+    table = raw.model.embed_tokens.weight.data[:count]
+    table += 3 + 10 * torch.cos(2 * torch.pi * 5 * torch.arange(count) / count)[:, None]
+    run = patchlens.run("spectrum", raw, params={"rows": count, "components": 2})
+    rows = run.frame()
+    directions, sizes, _ = np.linalg.svd(table.numpy() - table.numpy().mean(0), full_matrices=False)
+    close(
+        run.frame("spectrum_components").filter(matrix="model")["coordinate"].abs(),
+        abs(directions * sizes)[:, :2].ravel(),
+    )
     ours, noise = rows.filter(matrix="model"), rows.filter(matrix="random")
     close(ours["singular_value"], np.linalg.svd(table.numpy(), compute_uv=False))
-    variances = np.linalg.eigvalsh(np.cov(table.numpy().T))[::-1]
+    variances = np.linalg.eigvalsh(np.cov(table.numpy().T))[::-1][:count]
     close(ours["variance_share"], variances / variances.sum())
     assert (ours["frequency"][0], round(ours["fourier_concentration"][0], 3)) == (5, 1)
-    assert noise["fourier_concentration"].max() < 0.4
+    assert noise["fourier_concentration"].max() < (0.4 if count == 64 else 0.9)
 
 
 @pytest.mark.parametrize("replay", [True, False])

@@ -22,8 +22,8 @@ from patchlens import (
     option,
     required,
 )
+from patchlens_plugins.knockout import UnderKnockout
 from patchlens_plugins.reading import read_in_parts
-from patchlens_plugins.replacement import UnderKnockout
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

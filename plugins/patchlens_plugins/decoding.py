@@ -1,11 +1,12 @@
 """What a vector says when it is read through the unembedding."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from patchlens import Model
+from patchlens import Model, PatchlensError, Prompt
 
 _ROWS_AT_ONCE = 1024
 
@@ -15,6 +16,13 @@ class Decoded(NamedTuple):
     top_logprob: Tensor
     logprob: Tensor  # Of the token asked about.
     rank: Tensor  # How many other tokens beat it or tie with it, as all do in a head that writes nothing.
+
+
+def answers_of(prompts: Sequence[Prompt], kind: Literal["answer", "wrong_answer"] = "answer") -> Tensor:
+    """[example]: the tokens of a method that cannot do without them."""
+    if missing := [prompt.id for prompt in prompts if getattr(prompt, kind) is None]:
+        raise PatchlensError(f"Example {missing[0]!r} has no {kind}, which this method needs.")
+    return torch.tensor([getattr(prompt, kind) for prompt in prompts])
 
 
 def decode(model: Model, x: Tensor, tokens: Tensor, *, k: int = 1, norm: bool = True) -> Decoded:

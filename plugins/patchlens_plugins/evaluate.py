@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from patchlens import Model, PatchlensError, Prompt, Read, Results, Row, Run, View, example_ids, option, required
-from patchlens_plugins.decoding import decode
-from patchlens_plugins.replacement import UnderKnockout
+from patchlens import Model, Prompt, Read, Results, Row, Run, View, example_ids, option, required
+from patchlens_plugins.decoding import answers_of, decode
+from patchlens_plugins.knockout import UnderKnockout
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,10 +50,7 @@ class Evaluate(UnderKnockout):
     )
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
-        if missing := [prompt.id for prompt in prompts if prompt.answer is None]:
-            raise PatchlensError(f"Example {missing[0]!r} has no answer to evaluate.")
-        edits, last = self.standing(model, prompts), [model.n_layers - 1]
-        answers = torch.tensor([prompt.answer for prompt in prompts])
+        answers, edits, last = answers_of(prompts), self.standing(model, prompts), [model.n_layers - 1]
         found = decode(model, model.read(prompts, "resid_post", "last", last, edits).values[:, 0, 0], answers)
 
         # Greedy decoding gives a text exactly if each of its tokens is the top one after those before it.

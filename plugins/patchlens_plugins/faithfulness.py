@@ -73,12 +73,10 @@ class Faithfulness(Replacing):
         everything = [
             (site, *unit) for site in dict.fromkeys(site for site, _, _ in ranked) for unit in all_units(model, site)
         ]
-        if strange := set(ranked) - set(everything) or not ranked:
-            raise PatchlensError(
-                f"The ranking names {strange.pop()}, which this model lacks."
-                if isinstance(strange, set)
-                else "The ranking is empty."
-            )
+        if not ranked:
+            raise PatchlensError("The ranking is empty.")
+        if strange := set(ranked) - set(everything):
+            raise PatchlensError(f"The ranking names {strange.pop()}, which this model lacks.")
         return ranked, everything
 
     def prepare(self, context: Context) -> Any:
@@ -94,8 +92,9 @@ class Faithfulness(Replacing):
         sites = dict.fromkeys(site for site, _, _ in ranked)
         ablate = {site: self.replacer(model, prompts, site, self.positions) for site in sites}
         subsets = {prompt.example.subset for prompt in prompts}
-        variants = []
-        for kept in [set(), *(set(order[:k]) for order in orders.values() for k in sizes)]:
+        curves = [frozenset(order[:k]) for order in orders.values() for k in sizes]
+        distinct, variants = list(dict.fromkeys([frozenset(), *curves])), []
+        for kept in distinct:
             gone = {site: [node[1:] for node in everything if node[0] == site and node not in kept] for site in sites}
             variants.append([edit for site in sites for edit in ablate[site](dict.fromkeys(subsets, gone[site]))])
         sweep = model.sweep(prompts, variants, self.metric)
@@ -103,7 +102,7 @@ class Faithfulness(Replacing):
             example_id=example_ids(prompts, 2),
             ranking=[name for name in orders for _ in sizes],
             k=sizes * len(orders),
-            value=sweep.values[:, 1:],
+            value=sweep.values[:, [distinct.index(kept) for kept in curves]],
             full=sweep.baseline[:, None],
             empty=sweep.values[:, :1],
         )

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from patchlens import Listed, Model, PatchlensError, Prompt, Results, Row, Run, View, option, required
-from patchlens_plugins.decoding import decode
+from patchlens import Listed, Model, Prompt, Results, Row, Run, View, option, required
+from patchlens_plugins.decoding import answers_of, decode
+from patchlens_plugins.knockout import UnderKnockout
 from patchlens_plugins.reading import read_in_parts
-from patchlens_plugins.replacement import UnderKnockout
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -115,8 +115,7 @@ class Flow(UnderKnockout):
     )
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
-        if missing := [prompt.id for prompt in prompts if prompt.answer is None]:
-            raise PatchlensError(f"Example {missing[0]!r} has no answer, from which a tree would start.")
+        answers = answers_of(prompts).to(model.device)
         keys, trees = self.token_keys(prompts), [_Growing() for _ in prompts]
         known: dict[object, tuple[int, list[Writer]]] = {}
 
@@ -128,9 +127,8 @@ class Flow(UnderKnockout):
         frontier, depth = [(Question(e, len(p.tokens) - 1, model.n_layers), None) for e, p in enumerate(prompts)], 0
         while frontier:
             new = {key(question): question for question, _ in frontier if key(question) not in known}
-            known |= {
-                key(question): answer for question, answer in self._ask(model, prompts, list(new.values())).items()
-            }
+            replies = self._ask(model, prompts, answers, list(new.values()))
+            known |= {key(question): reply for question, reply in replies.items()}
             asked, frontier, width = frontier, [], self.widths[min(depth, len(self.widths) - 1)]
             for question, parent in asked:
                 tree, (_, writers) = trees[question.example], known[key(question)]
@@ -171,13 +169,13 @@ class Flow(UnderKnockout):
                 )
 
     def _ask(
-        self, model: Model, prompts: list[Prompt], questions: list[Question]
+        self, model: Model, prompts: list[Prompt], answers: torch.Tensor, questions: list[Question]
     ) -> dict[Question, tuple[int, list[Writer]]]:
         """For each question, the token in question and the heads that write it, the most confident first."""
         layers_at: list[dict[int, list[int]]] = [{} for _ in prompts]
         for e, position, layer in questions:
             layers_at[e].setdefault(position, []).append(layer)
-        answers: dict[Question, tuple[int, list[Writer]]] = {}
+        replies: dict[Question, tuple[int, list[Writer]]] = {}
         layers = range(min(model.n_layers, max((question.layer + 1 for question in questions), default=1)))
         wanted, sites = [sorted(at) for at in layers_at], ["result", "pattern", "resid_pre"]
         for examples, at, (results, patterns, residuals) in read_in_parts(
@@ -191,13 +189,11 @@ class Flow(UnderKnockout):
             ]
             i, p, tops = torch.tensor([(i, p, question.layer) for i, p, question in cells], device=model.device).T
             if tops[0] == model.n_layers:
-                tokens = torch.tensor(
-                    [prompts[question.example].answer for _, _, question in cells], device=model.device
-                )
+                tokens = answers[[question.example for _, _, question in cells]]
             else:
                 tokens = decode(model, residuals[i, tops, p], torch.tensor(0), norm=self.norm).top[:, 0]
                 tops = tops * torch.tensor([question.position > 0 for _, _, question in cells], device=model.device)
-            answers |= {
+            replies |= {
                 question: (token, list[Writer]())
                 for (_, _, question), token in zip(cells, tokens.tolist(), strict=True)
             }
@@ -214,8 +210,8 @@ class Flow(UnderKnockout):
             for c, *parts in zip(
                 *(x.tolist() for x in (cell, probability, layer, head, tokens[cell], source)), strict=True
             ):
-                answers[cells[c][2]][1].append(Writer(*parts))
-        return {question: (token, sorted(writers, reverse=True)) for question, (token, writers) in answers.items()}
+                replies[cells[c][2]][1].append(Writer(*parts))
+        return {question: (token, sorted(writers, reverse=True)) for question, (token, writers) in replies.items()}
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:

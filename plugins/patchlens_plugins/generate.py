@@ -1,7 +1,7 @@
 """Generation."""
 
 from patchlens import Model, Prompt, Results, Row, option, required
-from patchlens_plugins.replacement import UnderKnockout
+from patchlens_plugins.knockout import UnderKnockout
 
 
 class Generation(Row):

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from patchlens import Method, Model, PatchlensError, Prompt, Results, Row, Run, View, example_ids, option, required
+from patchlens import Method, Model, Prompt, Results, Row, Run, View, example_ids, option, required
+from patchlens_plugins.decoding import answers_of
 from patchlens_plugins.reading import read_in_parts
 
 if TYPE_CHECKING:
@@ -53,20 +54,17 @@ class LogitAttribution(Method):
 
     def _split(self, model: Model, prompts: list[Prompt], *found: torch.Tensor) -> Results:
         pre, post, heads, attention, *mlp = found
-        chosen = [(prompt.answer, prompt.wrong_answer) if self.difference else (prompt.answer,) for prompt in prompts]
-        if missing := [prompt.id for prompt, own in zip(prompts, chosen, strict=True) if None in own]:
-            raise PatchlensError(f"Example {missing[0]!r} needs an answer{' and a wrong_answer' * self.difference}.")
-        adapter, tokens, final = model.adapter, torch.tensor(chosen), post[:, -1]
+        wrong = [answers_of(prompts, "wrong_answer")] if self.difference else []
+        adapter, tokens, final = model.adapter, torch.stack([answers_of(prompts), *wrong], 1), post[:, -1]
         columns = model.weight("W_U")[tokens].float() * adapter.logit_scale  # [example, token, d_model]
         signs = columns.new_tensor([1.0, -1.0][: tokens.shape[1]])
 
         parts = {"embed": pre[:, :1, None], "result": heads, "attn_bias": (attention - heads.sum(2))[:, :, None]}
         if mlp:
             parts["mlp_out"] = mlp[0][:, :, None]
-        shares = {
-            site: torch.einsum("elhd,ekd->elhk", model.normalize(x, final[:, None, None]), columns)
-            for site, x in parts.items()
-        }
+        scaled = model.normalize(torch.cat([x.flatten(1, 2) for x in parts.values()], 1), final[:, None])
+        pieces = (scaled @ columns.mT).split([x.shape[1] * x.shape[2] for x in parts.values()], 1)
+        shares = {site: piece.unflatten(1, parts[site].shape[1:3]) for site, piece in zip(parts, pieces, strict=True)}
         bias = columns @ model.normalize(torch.zeros_like(final[0]))
         if adapter.head.bias is not None:
             bias += adapter.head.bias.detach()[tokens] * adapter.logit_scale

@@ -11,8 +11,8 @@ import torch
 
 from patchlens import Listed, Model, PatchlensError, Prompt, Results, Row, Run, View, example_ids, option, required
 from patchlens_plugins.decoding import decode
+from patchlens_plugins.knockout import UnderKnockout
 from patchlens_plugins.reading import read_in_parts
-from patchlens_plugins.replacement import UnderKnockout
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

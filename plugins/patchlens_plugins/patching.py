@@ -154,8 +154,8 @@ class Patching(Replacing):
         ]
         runs = [(clean, []), (corrupt, knockout)]
         (other, other_edits), (target, base) = runs if denoise else runs[::-1]
-        goal = model.score(other, self.metric, other_edits)
         sweep = model.sweep(target, variants, self.metric, base)
+        goal = model.score(other, self.metric, other_edits)
         if not knockout:  # Equal prompts have no gap, whatever rounding says.
             same = torch.tensor([a.tokens == b.tokens for a, b in zip(clean, corrupt, strict=True)], device=goal.device)
             goal = torch.where(same, sweep.baseline, goal)

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from patchlens import Listed, Method, Model, PatchlensError, Prompt, Results, Row, Run, View, option, required
+from patchlens import Listed, Method, Model, PatchlensError, Prompt, Results, Row, Run, View, linear, option, required
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _ROWS_KEPT = 1024
+_FLOATS_AT_ONCE = 2**22
 
 
 class Value(Row):
@@ -62,29 +63,35 @@ class Spectrum(Method):
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         for name in dict.fromkeys(self.weight):
-            weight = model.weight(name)[: self.rows].double().cpu()
+            weight = model.weight(name)[: self.rows].to("cpu", torch.float64, copy=True)
             if weight.ndim != 2 or len(weight) < 2:
                 raise PatchlensError(f"{name} has the shape {list(weight.shape)}, so it is no matrix.")
-            noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(self.seed), dtype=torch.float64)
-            for kind, matrix in (("model", weight), ("random", noise * weight.norm() / noise.norm())):
-                directions, sizes, _ = torch.linalg.svd(matrix - matrix.mean(0), full_matrices=False)
-                power = torch.fft.rfft(directions, dim=0).abs().square()
-                power[1 : (len(matrix) + 1) // 2] *= 2  # These frequencies also have a negative twin.
-                peak, frequency = power.max(0)
-                yield Value.columns(
-                    weight=name,
-                    matrix=kind,
-                    component=torch.arange(len(sizes)),
-                    singular_value=torch.linalg.svdvals(matrix),
-                    variance_share=sizes.square() / sizes.square().sum(),
-                    frequency=frequency,
-                    fourier_concentration=peak / power.sum(0),
-                )
-                coordinates = (directions * sizes)[:_ROWS_KEPT, : self.components]
-                rows, columns = (torch.arange(size) for size in coordinates.shape)
-                yield Coordinate.columns(
-                    weight=name, matrix=kind, component=columns, row_index=rows[:, None], coordinate=coordinates
-                )
+            size = weight.norm()
+            yield from self._analyse(weight, weight=name, matrix="model")
+            weight.normal_(generator=torch.Generator().manual_seed(self.seed))
+            yield from self._analyse(weight.mul_(size / weight.norm()), weight=name, matrix="random")
+
+    def _analyse(self, x: torch.Tensor, **names: str) -> Results:
+        """Centres `x` in place. Its Gram matrix in float64 gives singular values to 1e-7 of the largest."""
+        if len(x) < x.shape[1]:
+            x = torch.linalg.qr(x.T, mode="r").R.T  # A square matrix whose rows have the same lengths and angles.
+        mean = x.mean(0)
+        gram = x.sub_(mean).T @ x
+        variances, axes = (part.flip(-1) for part in torch.linalg.eigh(gram))
+        single, parts = x.float(), axes.T.float().split(max(1, _FLOATS_AT_ONCE // len(x)))
+        peaks = [_strongest_frequency(linear(part, single)) for part in parts]
+        frequency, concentration = map(torch.cat, zip(*peaks, strict=True))
+        yield Value.columns(
+            component=torch.arange(len(gram)),
+            singular_value=torch.linalg.eigvalsh(gram + len(x) * mean.outer(mean)).flip(0).relu().sqrt(),
+            variance_share=variances.relu() / variances.sum(),
+            frequency=frequency,
+            fourier_concentration=concentration,
+            **names,
+        )
+        coordinates = x[:_ROWS_KEPT] @ axes[:, : self.components]
+        rows, columns = (torch.arange(size) for size in coordinates.shape)
+        yield Coordinate.columns(component=columns, row_index=rows[:, None], coordinate=coordinates, **names)
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:
@@ -92,3 +99,12 @@ class Spectrum(Method):
 
         for panel, part in facets(run.frame(), figure, "weight", size=(3.5, 3), columns=3):
             lines(panel, part, "component", "singular_value", "matrix")
+
+
+def _strongest_frequency(signals: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each signal's strongest frequency, and the share of its power there."""
+    waves = torch.fft.rfft(signals)
+    power = waves.real.square() + waves.imag.square()
+    power[:, 1 : (signals.shape[1] + 1) // 2] *= 2  # These frequencies also have a negative twin.
+    peak, frequency = power.max(1)
+    return frequency, peak / power.sum(1)

@@ -5,16 +5,11 @@ from collections.abc import Callable, Mapping
 import polars as pl
 
 from patchlens import Lab, Report, Run, Section
-from patchlens.figures import Figure, facets, heatmaps, lines, panels, text
+from patchlens.figures import Figure, heatmaps
 from patchlens_plugins.drawing import draw_tree
+from patchlens_plugins.studies import cot_figures as figures
 from patchlens_plugins.studies import cot_queries as queries
 from patchlens_plugins.studies.cot_findings import findings
-
-_REGION_MARKS = {
-    "few_shot": ("tab:orange", "s", 70),
-    "question": ("tab:blue", "o", 36),
-    "generated": ("tab:red", ".", 20),
-}
 
 
 def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: str) -> Report:
@@ -69,7 +64,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             f"{caption} Token 0, on which heads rest, is left out.{weights}",
             "One example, of the earliest subtask.",
             sql,
-            _draw_tokens,
+            figures.draw_tokens,
         )
 
     sections = [
@@ -84,7 +79,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
                 completion_accuracy AS whole_chain
             FROM evaluation_summary JOIN runs USING (run_id) WHERE {ids["accuracy"]} OR {ids["accuracy-false"]}
             ORDER BY ALL""",
-            _draw_accuracy,
+            figures.draw_accuracy,
         ),
         section(
             "Decision scores",
@@ -120,7 +115,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             f"""SELECT set_name AS kept, subset::INT AS subtask, relative AS relative_accuracy,
                 1 - size / {heads} AS share_of_heads
             FROM ablation_summary WHERE {ids.get("overlap", "false")} ORDER BY ALL""",
-            _draw_overlap,
+            figures.draw_overlap,
         ),
         section(
             "Figure 3. Accuracy as heads are pruned",
@@ -131,7 +126,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             "pruning",
             f"""SELECT subset AS subtask, set_name AS "order", size AS heads_removed, relative AS relative_accuracy
             FROM ablation_summary WHERE {ids["pruning"]} AND set_name IN ('median', 'paper', 'random')""",
-            _curves("heads_removed", "relative_accuracy", "order", "subtask"),
+            figures.curves("heads_removed", "relative_accuracy", "order", "subtask"),
         ),
         section(
             "Table 1. The most heads that can go",
@@ -152,7 +147,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             "probes",
             f"""SELECT probe, subset AS shots, layer, score AS accuracy FROM probes WHERE {ids["probes"]}
             UNION ALL SELECT probe, 'control', layer, avg(control) FROM probes WHERE {ids["probes"]} GROUP BY ALL""",
-            _curves("layer", "accuracy", "shots", "probe", size=(4.8, 3.4)),
+            figures.curves("layer", "accuracy", "shots", "probe", size=(4.8, 3.4)),
         ),
         section(
             "Figure 5. Context abidance",
@@ -177,7 +172,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             f"by the region in which it lies. {pruned}",
             "flow",
             f"SELECT subset AS subtask, region, layer, head, n FROM answer_sources WHERE {ids['flow']}",
-            lambda frame, figure: _draw_sources(frame, figure, info["n_layers"], info["n_heads"]),
+            lambda frame, figure: figures.draw_sources(frame, figure, info["n_layers"], info["n_heads"]),
         ),
         tokens(
             "Figure 9. Attention over the question",
@@ -208,49 +203,3 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         f"Rounding moves logits by about {runs['decision'].info['audit_error'] or 0:.1g}."
     )
     return Report(f"How to think step-by-step: {info['model']}", intro, sections, findings(runs))
-
-
-def _curves(
-    x: str, y: str, line: str, panel_by: str, size: tuple[float, float] = (2.4, 2.3)
-) -> Callable[[pl.DataFrame, Figure], None]:
-    def draw(frame: pl.DataFrame, figure: Figure) -> None:
-        for i, (panel, part) in enumerate(facets(frame, figure, panel_by, size=size, sharey=True)):
-            lines(panel, part, x, y, line, legend=False)
-            if not i:
-                figure.legend(loc="outside lower center", ncols=6, title=line, frameon=False)
-
-    return draw
-
-
-def _draw_accuracy(frame: pl.DataFrame, figure: Figure) -> None:
-    for panel, part in facets(frame, figure, "ontology", size=(4.8, 3), sharey=True):
-        bars = panel.bar([*map(str, part["subtask"]), "whole\nchain"], [*part["accuracy"], part["whole_chain"][0]])
-        panel.bar_label(bars, fmt="%.2f", fontsize=7)
-        panel.set(xlabel="subtask", ylabel="accuracy", ylim=(0, 1.08))
-
-
-def _draw_overlap(frame: pl.DataFrame, figure: Figure) -> None:
-    for i, (panel, part) in enumerate(facets(frame, figure, "kept", size=(4.6, 2.0), columns=2, sharey=True)):
-        for shift, column in ((-0.2, "relative_accuracy"), (0.2, "share_of_heads")):
-            panel.bar(
-                part["subtask"] + shift, part[column].fill_null(0), 0.4, label=None if i else column.replace("_", " ")
-            )
-        panel.set(xticks=part["subtask"], xlabel="subtask")
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-
-
-def _draw_sources(frame: pl.DataFrame, figure: Figure, layers: int, heads: int) -> None:
-    for i, (panel, part) in enumerate(facets(frame, figure, "subtask")):
-        for region, (colour, marker, size) in _REGION_MARKS.items():
-            cells = part.filter(region=region)
-            panel.scatter(cells["head"], cells["layer"], size, colour, marker=marker, label=None if i else region)
-        panel.set(xlim=(-1, heads), ylim=(-1, layers), xlabel="head", ylabel="layer")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-
-
-def _draw_tokens(frame: pl.DataFrame, figure: Figure) -> None:
-    parts = frame.partition_by("span", maintain_order=True)
-    for panel, part in zip(panels(figure, len(parts), (11.5, 1.9), columns=1), parts, strict=True):
-        panel.bar(range(part.height), part["weight"])
-        panel.set_xticks(range(part.height), [text(token) for token in part["token"]], rotation=90, fontsize=7)
-        panel.set(ylabel=part["span"][0], xlim=(-1, part.height))
