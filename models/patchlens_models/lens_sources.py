@@ -18,7 +18,8 @@ from patchlens import (
     verify,
 )
 from patchlens_models import checkpoints
-from patchlens_models.hub import Dtype, explained, revision_of
+from patchlens_models.hub import Dtype
+from patchlens_models.hub_files import explained, revision_of
 from patchlens_models.lens_adapter import LensAdapter
 from patchlens_models.trainer import Toy
 

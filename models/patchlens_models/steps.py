@@ -11,6 +11,20 @@ from patchlens import linear
 _MAX_CELLS = 1024
 
 
+class _Relu(torch.autograd.Function):
+    """In place in both directions, since getting fresh memory of this size costs more than the arithmetic."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.mark_dirty(x.relu_())
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return torch.ops.aten.threshold_backward.grad_input(grad, *ctx.saved_tensors, 0, grad_input=grad)
+
+
 def last_logits(bridge: Any, tokens: Tensor) -> Callable[[], Tensor]:
     """A function from the model's current parameters to the [row, output] logits of fixed [row, position] tokens."""
     length = tokens.shape[1]
@@ -45,7 +59,7 @@ def _from_tables(bridge: Any, cell_tokens: Tensor, cell_positions: Tensor, cell_
         else:
             x = linear((pattern.transpose(0, 1) @ values.transpose(0, 1)).transpose(0, 1).flatten(1), o.weight, o.bias)
         x = x.addmm(last, final)
-        hidden = linear(x, up.weight, up.bias).relu_()
+        hidden = _Relu.apply(linear(x, up.weight, up.bias))  # type: ignore[no-untyped-call]
         return linear(x, unembed.weight, unembed(down.bias)) + linear(hidden, unembed.weight @ down.weight)
 
     return logits
