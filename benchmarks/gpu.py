@@ -1,5 +1,6 @@
 """Llama-2 7B's shape in bfloat16, with random weights, under a cap of 24 GiB."""
 
+import polars as pl
 import torch
 
 import common
@@ -24,10 +25,8 @@ def llama():
         return
     card = torch.cuda.get_device_properties(0)
     torch.cuda.set_per_process_memory_fraction(min(1.0, 23 * 2**30 / card.total_memory))  # 1 GiB is for CUDA itself.
-    model, (path, rows) = (
-        patchlens.load("llama2-7b", device="cuda", **OPTIONS),
-        common.write_pairs(EXAMPLES, [640], 590, 1),
-    )
+    model, path = patchlens.load("llama2-7b", device="cuda", **OPTIONS), common.write_pairs(EXAMPLES, [640], 590, 1)
+    rows = pl.read_ndjson(path).to_dicts()
     with patchlens.Lab(model=model) as lab:
         lab.run("patching", task=rows[:2], params={"positions": "last"})
         ours = timed(lab.run, "patching", task=path, params={"positions": "last"})[0] / EXAMPLES

@@ -1,95 +1,77 @@
-"""A sweep over heads, as TransformerLens, nnsight and a hand-tuned loop do it.
+"""How long a library takes to give a run's numbers, from a sample of its prompts and cells."""
 
-Each takes [example, position] tokens and patches one layer's heads at the slice `at`. Their cost does not depend on the
-layer, so one layer is timed and scaled up. Each returns the seconds, and [example, head] logit differences.
-"""
-
-import copy
-
+import polars as pl
 import torch
 
-from common import timed
+import common
+import patchlens
+import scripts
+from cases import RIDGE
+from common import agree, fastest
+
+_PEER_TOKENS = 1024  # Per batch. Larger batches are no faster on a CPU.
 
 
-def _difference(logits, answers):
-    return logits.gather(-1, answers.repeat(len(logits) // len(answers), 1)) @ torch.tensor([1.0, -1.0])
+def measure(name, libraries, adapter, prompts, case, run):
+    """Each library's seconds, and the largest difference from the run's numbers."""
+    one = _probed if run.method == "probing" else _scripted
+    seconds, ours, theirs = zip(*(one(library, adapter, prompts, case, run) for library in libraries), strict=True)
+    return seconds, agree(pl.concat(ours), torch.cat(theirs), common.tolerance(name))
 
 
-@torch.no_grad()
-def transformer_lens(bridge, clean, corrupt, answers, layer, heads, at):
-    import pandas
-    from transformer_lens import patching
-
-    cache, found = bridge.run_with_cache(clean, names_filter=lambda name: name.endswith("hook_z"))[1], []
-
-    def metric(logits):
-        found.append(_difference(logits[:, -1], answers))
-        return found[-1].mean()
-
-    def setter(activation, index, source):
-        activation[:, at, index[1]] = source[:, at, index[1]]
-        return activation
-
-    cells = pandas.DataFrame({"layer": layer, "head": list(heads)})
-    seconds, _ = timed(patching.generic_activation_patch, bridge, corrupt, cache, metric, setter, "z", index_df=cells)
-    return seconds, torch.stack(found, 1)
+def sample(prompts):
+    """Up to four batches of one length each, from the shortest to the longest."""
+    groups = sorted(patchlens.grouped(len(p.tokens) for p in prompts), key=lambda group: len(prompts[group[0]].tokens))
+    chosen = dict.fromkeys((2 * i + 1) * len(groups) // 8 for i in range(4))
+    return [
+        [prompts[e] for e in groups[i][: max(1, _PEER_TOKENS // len(prompts[groups[i][0]].tokens))]] for i in chosen
+    ]
 
 
-def _projection(adapter, layer):
-    return adapter.parts[layer][adapter.family.out]
-
-
-def _clean_z(adapter, clean, layer):
-    kept = []
-    with _projection(adapter, layer).register_forward_pre_hook(lambda _, args: kept.append(args[0])):
-        adapter.module(clean, logits_to_keep=1)
-    return kept[0]
-
-
-def _patched(adapter, z, source, heads, at):
-    """One copy of the batch per head."""
-    size, z = adapter.sites["z"].shape[1], z.clone()
-    for rows, head in zip(z.split(len(source)), heads, strict=True):
-        rows[:, at, head * size : (head + 1) * size] = source[:, at, head * size : (head + 1) * size]
-    return z
+def _size(prompts):
+    return sum(len(prompt.tokens) for prompt in prompts)
 
 
 @torch.no_grad()
-def nnsight(adapter, clean, corrupt, answers, layer, heads, at):
-    """Heads and examples share a batch, and only the last token is unembedded."""
-    from nnsight import NNsight
+def _peer(library, adapter, batch, case):
+    """The seconds for one batch, the cells of each example that were computed, and their numbers."""
+    if case.masks is None:
+        seconds, values = fastest(case.script, library, adapter, batch)
+        return seconds, slice(None), values
+    once, z = fastest(lambda: [scripts.all_z(library, adapter, [getattr(p, s) for p in batch]) for s in case.sides])
+    count = min(len(case.masks), max(1, _PEER_TOKENS // _size(batch)))
+    cells = [(2 * i + 1) * len(case.masks) // (2 * count) for i in range(count)]
+    seconds, values = fastest(case.script, library, batch, case.masks[cells], *z)
+    return once + seconds / count * (case.passes or len(case.masks)), cells, values
 
-    source, model = _clean_z(adapter, clean, layer), NNsight(copy.deepcopy(adapter.module))
-    projection = model.get(next(name for name, m in adapter.module.named_modules() if m is _projection(adapter, layer)))
 
-    def trace(heads):
-        with model.trace(corrupt.repeat(len(heads), 1), logits_to_keep=1, use_cache=False):
-            projection.input = _patched(adapter, projection.input, source, heads, at)
-            logits = model.output.logits.save()
-        return _difference(logits[:, -1], answers).view(len(heads), -1).T
-
-    trace(heads[:1])
-    return timed(trace, heads)
+def _scripted(library, adapter, prompts, case, run):
+    """A library's seconds for all prompts, scaled up from a sample; our numbers for that sample; and its own."""
+    frame, batches = run.frame(case.table).filter(True, **case.where), sample(prompts)
+    if frame[case.column].dtype == pl.List:
+        frame = frame.explode(case.column)
+    seconds, ours, theirs = 0.0, [], []
+    for batch in batches:
+        taken, cells, values = _peer(library, adapter, batch, case)
+        seconds += taken
+        for prompt, own in zip(batch, values, strict=True):
+            ours.append(frame.filter(example_id=prompt.id)[case.column][cells])
+            theirs.append(own.flatten()[: len(ours[-1]) if run.method == "generate" else None])  # We stop at the end.
+    return seconds * _size(prompts) / sum(map(_size, batches)), pl.concat(ours), torch.cat(theirs)
 
 
 @torch.no_grad()
-def hand_tuned(adapter, clean, corrupt, answers, layer, heads, at):
-    """The prefix is cached once, and each layer's heads are one batch."""
-    start = int((clean != corrupt).any(0).nonzero()[0])
-    source = _clean_z(adapter, clean, layer)[:, start:]
-    once, prefix = timed(lambda: adapter.module(corrupt[:, :start], logits_to_keep=1).past_key_values)
+def _probed(library, adapter, prompts, case, run):
+    """Probes need every example, so nothing is sampled."""
+    tested = set(run.frame("probe_samples").filter(split="test")["example_id"])
+    groups = [[prompts[e] for e in group] for group in patchlens.grouped(len(p.tokens) for p in prompts)]
+    ordered = [prompt for group in groups for prompt in group]
+    target = torch.tensor([prompt.example.tags["template"] for prompt in ordered])
+    is_test = torch.tensor([prompt.id in tested for prompt in ordered])
 
-    def batch():
-        cache = copy.deepcopy(prefix)
-        cache.batch_select_indices(torch.arange(len(corrupt)).repeat(len(heads)))
-        with _projection(adapter, layer).register_forward_pre_hook(
-            lambda _, args: _patched(adapter, args[0], source, heads, at)
-        ):
-            logits = adapter.module(
-                corrupt[:, start:].repeat(len(heads), 1), past_key_values=cache, logits_to_keep=1
-            ).logits
-        return _difference(logits[:, -1], answers).view(len(heads), -1).T
+    def analysis():
+        parts = [case.script(library, adapter, group[e : e + 64]) for group in groups for e in range(0, len(group), 64)]
+        return scripts.probes(torch.cat(parts), target, is_test, RIDGE)
 
-    batch()
-    seconds, values = timed(batch)
-    return seconds + once * len(heads) / (adapter.n_layers * adapter.sites["z"].shape[0]), values
+    seconds, values = fastest(analysis)
+    return seconds, run.frame()["score"], values

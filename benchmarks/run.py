@@ -8,24 +8,26 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-import analyses
-import common
 import gpu
+import methods
+import studies
 import sweeps
 import system
 import training
+from floors import peak_rate
 
 PARTS = {
     "yardsticks": sweeps.yardsticks,
     "training": training.epochs,
-    "analyses": analyses.compare,
+    "methods": methods.compare,
+    "spectrum": methods.spectrum,
     "shapes": sweeps.shapes,
     "plugin": sweeps.plugin,
     "store": system.store,
     "startup": system.startup,
     "ray": system.ray,
     "scaling": system.scaling,
-    "commands": system.commands,
+    "studies": studies.quick,
     "gpu": gpu.llama,
 }
 
@@ -35,7 +37,7 @@ if __name__ == "__main__":
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "transformer-lens", "nnsight"))
     print(
         f"{platform.machine()}, {torch.get_num_threads()} threads, "
-        f"{common.peak_rate() / 1e9:.0f} GFLOP/s in float32. {packages}."
+        f"{peak_rate() / 1e9:.0f} GFLOP/s in float32. {packages}."
     )
     with TemporaryDirectory() as folder:
         os.chdir(folder)

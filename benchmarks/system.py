@@ -1,4 +1,4 @@
-"""The store, start-up, Ray, scaling, and each command's whole time."""
+"""The store, start-up, Ray and scaling."""
 
 import os
 import subprocess
@@ -7,8 +7,9 @@ import sys
 import torch
 
 import common
+import libraries
 import patchlens
-from common import GPT2, PYTHIA, SMOL, agree, cli, cli_run, duration, header, row, timed
+from common import GPT2, PYTHIA, SMOL, agree, cli, cli_run, duration, header, python, row, timed
 from patchlens import Example, example_ids
 from patchlens.host.registry import Entry
 from patchlens_plugins.patching import Baseline, Patch, Patching
@@ -64,41 +65,38 @@ def store():
         seconds, runs = timed(lambda: [lab.run(Synthetic, task=Blank, params={"seed": i}) for i in range(10)])
     count = patchlens.sql("SELECT count(*) FROM patching", store="large.duckdb").item()
     query = f"FROM patching_summary WHERE run_id = '{runs[4].run_id}'"
-    python, summary = timed(patchlens.sql, query, store="large.duckdb")
+    in_python, summary = timed(patchlens.sql, query, store="large.duckdb")
     assert summary["n"].to_list() == [4883] * 1024
     header("Rows", "Inserted per second", "One run's summary, Python", "Through the CLI", "MiB")
     command = cli("sql", query, "--format", "csv", "--store", "large.duckdb")
     row(
         f"{count:,}",
         count / seconds,
-        f"{python:.2f} s",
+        f"{in_python:.2f} s",
         f"{command.wall:.2f} s",
         os.path.getsize("large.duckdb") / 2**20,
     )
 
 
 def startup():
-    def best(*command):
-        return min(
-            timed(subprocess.run, [sys.executable, *command], capture_output=True, check=True)[0] for _ in range(3)
-        )
-
     run = ["-m", "patchlens", "run", "evaluate", "--model", GPT2, "--task", "ioi", "-T", "n=1", "--device", "cpu"]
     load = (
         f"import transformers as t; t.AutoModelForCausalLM.from_pretrained('{GPT2}'); "
         f"t.AutoTokenizer.from_pretrained('{GPT2}')"
     )
     header("Command", "Seconds")
-    row("Importing transformers and loading GPT-2", best("-c", load))
-    row("`run`, one example", best(*run, "--force"))
-    row("`run`, already stored", best(*run))
+    row("Importing transformers and loading GPT-2", python("-c", load))
+    for library, seconds in zip(("TransformerLens", "nnsight"), libraries.startup(GPT2), strict=True):
+        row(f"The same through {library}", seconds)
+    row("`run`, one example", python(*run, "--force"))
+    row("`run`, already stored", python(*run))
     for command in (["--help"], ["runs"], ["sql", "SELECT count(*) FROM runs"], ["schema"]):
-        row(f"`{command[0]}`", best("-m", "patchlens", *command))
+        row(f"`{command[0]}`", python("-m", "patchlens", *command))
 
 
 def ray():
     """One thread per worker. Start-up is left out by timing a second run on warm workers."""
-    path, _ = common.write_pairs(256, [15], 0, 5)
+    path = common.write_pairs(256, [15], 0, 5)
     seconds, frames = [], []
     for workers in (1, 2):
         script = f"""import torch, patchlens
@@ -129,7 +127,7 @@ def scaling():
             f"{large.peak_gib / small.peak_gib:.2f}x",
         )
     small, large = (
-        cli_run("patching", SMOL, common.write_pairs(n, [600], 550, 1)[0], {"positions": "last"}) for n in (32, 320)
+        cli_run("patching", SMOL, common.write_pairs(n, [600], 550, 1), {"positions": "last"}) for n in (32, 320)
     )
     short, long = duration(small.run), duration(large.run)
     row(
@@ -141,10 +139,3 @@ def scaling():
         small.peak_gib,
         f"{large.peak_gib / small.peak_gib:.2f}x",
     )
-
-
-def commands():
-    header("Quick study", "Seconds", "Peak GiB", "A second call")
-    for name in ("cot", "knapsack", "ioi"):
-        first, second = (cli("study", name, "--device", "cpu", "--store", f"{name}.duckdb") for _ in range(2))
-        row(f"`{name}`", first.wall, first.peak_gib, second.wall)

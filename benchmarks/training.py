@@ -7,6 +7,7 @@ import torch
 import common
 import patchlens
 from common import header, row, timed, times
+from floors import peak_rate
 from patchlens_models import checkpoints
 
 LATE = 20_000
@@ -33,7 +34,7 @@ def epochs():
     run = common.cli("train", "knapsack", "--epochs", LATE + 1000, "--out", "model", "--device", "cpu").run
     examples = list(patchlens.Registry().task("knapsack", {"only": "train"}).examples())
     # Forward and twice backward, for the MLP's input, its output folded with the unembedding, and 43 cells of 4 heads.
-    least = 6 * len(examples) * (128 * 512 + 512 * 11 + 43 * 128) / common.peak_rate()
+    least = 6 * len(examples) * (128 * 512 + 512 * 11 + 43 * 128) / peak_rate()
     header("Milliseconds per epoch", "patchlens", "Floor", "TransformerLens", "Gain", "Difference in loss")
     for epoch in (1000, LATE):
         ours = run.frame("chunks").filter(chunk=epoch // 1000 + 1)["seconds"].item() / 1000
