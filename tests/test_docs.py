@@ -83,6 +83,11 @@ def test_the_reference_is_current():
     assert (ROOT / "docs/reference.md").read_text() == reference(patchlens.Registry()), "Run `make docs`."
 
 
+def test_every_public_name_is_in_the_docs():
+    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
+    assert not set(patchlens.__all__) - words
+
+
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
