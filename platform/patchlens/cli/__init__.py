@@ -1,5 +1,7 @@
 """The command line. Its modules import torch and the plugins only inside the commands that need them."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -13,6 +15,9 @@ __all__ = ["app", "compute", "main", "plugins", "results"]
 
 def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages spare torch a page fault per 4 KiB it allocates.
+    # Full collections walk all that torch and transformers import: for 0.7 s while they load, and 1 s at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="patchlens")
     except (PatchlensError, StoreError, OSError) as error:
