@@ -301,6 +301,19 @@ def test_logit_shares_add_up(name):
         assert shares["share"].sum() == pytest.approx(float(logits[20] - is_difference * logits[21]), abs=1e-4)
 
 
+@pytest.mark.parametrize("steps", [1, 2])
+def test_attribution_does_not_depend_on_the_lengths_of_other_examples(lab, steps):
+    rows = [
+        {"id": str(n), "prompt": [*range(3, n), 4, 5], "corrupt_prompt": [*range(3, n), 9, 5], "answer": 7}
+        for n in (5, 11, 8)
+    ]
+    params = {"site": "z,pattern,mlp_post,resid_pre", "metric": "logprob", "steps": steps}
+    together = lab.run("attribution", task=rows, params=params).frame()
+    for row in rows:
+        alone = lab.run("attribution", task=[row], params=params).frame()
+        close(together.filter(example_id=row["id"])["estimate"], alone["estimate"])
+
+
 @pytest.mark.parametrize("count", [64, 16])  # More rows than columns, and fewer.
 def test_spectrum(count):
     raw = patchlens.testing.tiny_model(vocab_size=64)

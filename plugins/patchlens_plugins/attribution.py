@@ -34,7 +34,7 @@ from patchlens_plugins.edges import End
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_TOKENS_AT_ONCE = 256
+_TOKENS_AT_ONCE = {"nodes": 640, "edges": 256}
 _KEY = "site, layer, head, neuron, to_site, to_layer, to_head"
 
 
@@ -93,13 +93,14 @@ class Attribution(Method):
     )
 
     def _pairs(self, prompts: list[Prompt]) -> Iterator[tuple[list[Prompt], list[Prompt]]]:
-        """Batches of one length: the prompts that are patched, and those that the patches come from."""
+        """Batches, of one length for edges: the prompts that are patched, and those that the patches come from."""
         for prompt in prompts:
             check_same_length(prompt, prompt.corrupt)
-        for group in grouped(len(prompt.tokens) for prompt in prompts):
-            step = max(1, _TOKENS_AT_ONCE // len(prompts[group[0]].tokens))
-            for start in range(0, len(group), step):
-                clean = [prompts[e] for e in group[start : start + step]]
+        ordered = sorted(prompts, key=lambda prompt: -len(prompt.tokens))
+        for group in grouped(self.level == "edges" and len(prompt.tokens) for prompt in ordered):
+            while group:
+                step = max(1, _TOKENS_AT_ONCE[self.level] // len(ordered[group[0]].tokens))
+                clean, group = [ordered[e] for e in group[:step]], group[step:]
                 corrupt = [prompt.corrupt for prompt in clean]
                 yield (corrupt, clean) if self.direction == "denoise" else (clean, corrupt)
 
@@ -123,24 +124,21 @@ class Attribution(Method):
     def _nodes(self, model: Model, target: list[Prompt], source: list[Prompt]) -> Results:
         sites = list(dict.fromkeys(self.site))
         theirs = {site: model.read(source, site, "all").values for site in sites}
-        changes = (
-            {site: theirs.pop(site).sub_(model.read(target, site, "all").values) for site in sites}
-            if self.steps > 1
-            else None
-        )
-        totals: dict[tuple[str, int], torch.Tensor] = {}
+        if self.steps > 1:  # The traced activations then lie between the two prompts'.
+            for site in sites:
+                theirs[site] -= model.read(target, site, "all").values
+        totals = {s: x.new_zeros(*x.shape[:2], x.shape[3] if model.site(s).unit else 1) for s, x in theirs.items()}
         for trace in self._traces(model, target, source, sites):
             for site in sites:
                 for layer in model.layers(site):
                     own = trace.activations[site, layer].detach().to(model.device)
-                    change = changes[site][:, layer] if changes else theirs[site][:, layer] - own
-                    product = (change * trace.gradients[site, layer].to(model.device)).sum(1)
-                    units = model.site(site).shape[0] if model.site(site).unit else 1
-                    totals[site, layer] = (
-                        totals.get((site, layer), 0) + product.view(len(target), units, -1).sum(-1) / self.steps
+                    change = theirs[site][trace.examples, layer, -own.shape[1] :][..., : own.shape[-1]]
+                    product = (change if self.steps > 1 else change - own) * trace.gradients[site, layer].to(own.device)
+                    totals[site][trace.examples, layer] += (
+                        product.sum(1).view(len(own), totals[site].shape[2], -1).sum(-1)
                     )
-        for site in sites:
-            estimate = torch.stack([totals[site, layer] for layer in model.layers(site)], 1)
+        for site, total in totals.items():
+            estimate = total / self.steps
             (layers, indices), unit = np.indices(estimate.shape[1:]), model.site(site).unit
             heads, neurons = (indices if unit == kind else None for kind in ("head", "neuron"))
             yield Estimate.columns(
