@@ -111,31 +111,15 @@ with patchlens.Lab(model={GPT2!r}, device="cpu", ray="local", workers={workers})
     row(f"{seconds[0]:.1f} s", f"{seconds[1]:.1f} s", f"{seconds[0] / seconds[1]:.2f}x", agree(*frames, 1e-3))
 
 
+def _growth(title, small, large):
+    short, long, memory = duration(small.run), duration(large.run), large.peak_gib / small.peak_gib
+    row(title, small.wall, short, long, f"{long / short:.1f}x", small.peak_gib, f"{memory:.2f}x")
+
+
 def scaling():
     """100 examples are the task's default."""
     header("Method", "Command, 100 examples", "Of which the run", "Run, 1,000 examples", "Time", "Peak GiB", "Memory")
     for method, params in METHODS.items():
-        small, large = (cli_run(method, PYTHIA, "ioi", params, {"n": n}) for n in (100, 1000))
-        short, long = duration(small.run), duration(large.run)
-        row(
-            f"`{method}`",
-            small.wall,
-            short,
-            long,
-            f"{long / short:.1f}x",
-            small.peak_gib,
-            f"{large.peak_gib / small.peak_gib:.2f}x",
-        )
-    small, large = (
-        cli_run("patching", SMOL, common.write_pairs(n, [600], 550, 1), {"positions": "last"}) for n in (32, 320)
-    )
-    short, long = duration(small.run), duration(large.run)
-    row(
-        "cot, 32 and 320",
-        small.wall,
-        short,
-        long,
-        f"{long / short:.1f}x",
-        small.peak_gib,
-        f"{large.peak_gib / small.peak_gib:.2f}x",
-    )
+        _growth(f"`{method}`", *(cli_run(method, PYTHIA, "ioi", params, {"n": n}) for n in (100, 1000)))
+    paths = (common.write_pairs(n, [600], 550, 1) for n in (32, 320))
+    _growth("cot, 32 and 320", *(cli_run("patching", SMOL, path, {"positions": "last"}) for path in paths))
