@@ -29,5 +29,6 @@ def patching(adapter, prompts, layer, at):
             output = adapter.module(corrupt[:, start:].repeat(heads, 1), past_key_values=cache, logits_to_keep=1)
         return scripts.logit_diff(output.logits[:, -1].unflatten(0, (heads, -1)), prompts).T
 
+    batch()  # The first call has to get its memory from the system.
     seconds, values = fastest(batch)
     return (once + seconds * adapter.n_layers) / len(prompts), values

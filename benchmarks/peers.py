@@ -19,7 +19,7 @@ def measure(name, libraries, adapter, prompts, case, run):
     return seconds, agree(pl.concat(ours), torch.cat(theirs), common.tolerance(name))
 
 
-def sample(prompts):
+def _sample(prompts):
     """Up to four batches of one length each, from the shortest to the longest."""
     groups = sorted(patchlens.grouped(len(p.tokens) for p in prompts), key=lambda group: len(prompts[group[0]].tokens))
     chosen = dict.fromkeys((2 * i + 1) * len(groups) // 8 for i in range(4))
@@ -47,7 +47,7 @@ def _peer(library, adapter, batch, case):
 
 def _scripted(library, adapter, prompts, case, run):
     """A library's seconds for all prompts, scaled up from a sample; our numbers for that sample; and its own."""
-    frame, batches = run.frame(case.table).filter(True, **case.where), sample(prompts)
+    frame, batches = run.frame(case.table).filter(True, **case.where), _sample(prompts)
     if frame[case.column].dtype == pl.List:
         frame = frame.explode(case.column)
     seconds, ours, theirs = 0.0, [], []

@@ -1,4 +1,4 @@
-"""The quick studies, through the command line and Python, beside the least that a library would need."""
+"""The quick studies, through the command line and Python, beside an estimate for the libraries."""
 
 import json
 from collections import Counter
@@ -49,7 +49,7 @@ def _training():
 
 
 def quick():
-    header("Seconds", "Python", "Products", "A library, at least", "Gain", "Command", "Second call", "Peak GiB")
+    header("Seconds", "Python", "Products", "A library, estimated", "Gain", "Command", "Second call", "Peak GiB")
     for name, shape in (("cot", (SMOL, 512)), ("ioi", (GPT2, 16)), ("knapsack", None)):
         first, second = (cli("study", name, "--device", "cpu", "--store", f"cli-{name}.duckdb") for _ in range(2))
         seconds, tokens, operations = _counted(name)

@@ -44,7 +44,7 @@ def yardsticks():
         path = common.write_pairs(count, lengths, shared, differing)
         done, model = common.cli_run("patching", name, path, {"positions": positions}), libraries.load(name)[0]
         seconds, prompts, layer = common.duration(done.run), _prompts(model, path), model.n_layers // 2
-        (batch,) = peers.sample(prompts)
+        batch = prompts[: max(1, 256 // lengths[0])]  # Each is copied once per head, and larger batches are slower.
         hand, values = hand_tuned.patching(model.adapter, batch, layer, scripts.POSITIONS[positions])
         agree(done.run.frame().filter(layer=layer)["value"][: values.numel()], values, common.tolerance(name))
         cells = _cells(name, prompts, positions, seconds, done.run)
