@@ -106,15 +106,12 @@ def tolerance(name):
     return 2e-2 if "pythia" in name else 1e-3
 
 
-def agree(ours, theirs, tolerance):
-    """The largest difference or, among tokens and counts, how many differ.
-
-    The tolerance holds for 19 numbers in 20, since sharp attention and near ties magnify rounding in single cells.
-    """
+def agree(ours, theirs, tolerance, share=1.0):
+    """The largest difference or, among tokens and counts, how many differ. A `share` must be within the tolerance."""
     ours, theirs = (torch.as_tensor(x.to_list() if hasattr(x, "to_list") else x).flatten() for x in (ours, theirs))
     assert ours.shape == theirs.shape, f"{len(ours)} numbers beside {len(theirs)}"
     errors = (ours - theirs).abs().double()
-    assert errors.quantile(0.95) <= tolerance, f"The numbers differ by up to {errors.max()}."
+    assert errors.quantile(share) <= tolerance, f"The numbers differ by up to {errors.max()}."
     if not errors.any():
         return "0"
     return f"{errors.max():.0e}" if theirs.is_floating_point() else f"{errors.count_nonzero()} of {len(errors):,}"

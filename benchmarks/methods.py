@@ -9,6 +9,7 @@ from cases import cases
 from common import GPT2, PYTHIA, SMOL, SMOL_360M, agree, fastest, header, row, times
 from floors import Floor, peak_rate
 
+_SHARE = 0.95  # Of the numbers that must agree. Sharp attention and near ties magnify rounding in single cells.
 _COT = "evaluate", "ablation", "logit-lens", "attention", "flow"
 
 
@@ -34,7 +35,7 @@ def compare():
                 if method not in (chosen or [method]) or (method == "probing" and len(prompts) < 8):
                     continue
                 seconds, run = fastest(lab.run, method, task=task, params=case.params, task_options=options)
-                theirs, error = peers.measure(name, both, model.adapter, prompts, case, run)
+                theirs, error = peers.measure(name, both, model.adapter, prompts, case, run, _SHARE)
                 wall = common.cli_run(method, name, task, case.params, options).wall
                 script = min(start + taken for start, taken in zip(libraries.startup(name), theirs, strict=True))
                 least, gain = case.floor(Floor(model), prompts), times(min(theirs) / seconds)

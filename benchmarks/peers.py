@@ -12,11 +12,11 @@ from common import agree, fastest
 _PEER_TOKENS = 1024  # Per batch. Larger batches are no faster on a CPU.
 
 
-def measure(name, libraries, adapter, prompts, case, run):
+def measure(name, libraries, adapter, prompts, case, run, share=1.0):
     """Each library's seconds, and the largest difference from the run's numbers."""
     one = _probed if run.method == "probing" else _scripted
     seconds, ours, theirs = zip(*(one(library, adapter, prompts, case, run) for library in libraries), strict=True)
-    return seconds, agree(pl.concat(ours), torch.cat(theirs), common.tolerance(name))
+    return seconds, agree(pl.concat(ours), torch.cat(theirs), common.tolerance(name), share)
 
 
 def _sample(prompts):

@@ -4,7 +4,7 @@ from patchlens_store.connection import StoreError
 from patchlens_store.schema import Column, Table, View, quote
 from patchlens_store.store import Progress, Store
 from patchlens_store.transfer import export, merge, spreadsheet_safe
-from patchlens_store.writer import Writer, now
+from patchlens_store.writer import now
 
 __all__ = [
     "Column",
@@ -13,7 +13,6 @@ __all__ = [
     "StoreError",
     "Table",
     "View",
-    "Writer",
     "export",
     "merge",
     "now",
