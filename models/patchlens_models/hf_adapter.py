@@ -31,7 +31,8 @@ class HuggingFaceAdapter(Adapter):
         self.n_layers, self.vocabulary = config.num_hidden_layers, self.embedding.num_embeddings
         self.context = getattr(config, "max_position_embeddings", None) or 2**20
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
-        self._rotary: tuple[int, list[Any]] = 0, []
+        # By the dtype of a pass, which the audit widens: the positions covered, and each layer's rotations.
+        self._rotary: dict[torch.dtype, tuple[int, list[Any]]] = {}
         if family is None:
             self.layers = next(m for m in base.modules() if isinstance(m, nn.ModuleList) and len(m) == self.n_layers)
             inner = set(self.layers.modules())
@@ -98,13 +99,15 @@ class HuggingFaceAdapter(Adapter):
             _after(hooks, self.embedding, partial(tap, "embed", 0))
             _before(hooks, self.layers[0], stop)
             self.base(input_ids=tokens[:, None], position_ids=positions[:, None], use_cache=False)
-        if (needed := int(positions.max()) + 1) > self._rotary[0]:
-            self._record_rotary(min(self.replay_limit, 2 * needed))
+        needed, dtype = int(positions.max()) + 1, reached[0].dtype
+        if dtype not in self._rotary or needed > self._rotary[dtype][0]:
+            length = min(self.replay_limit, 2 * needed)
+            self._rotary[dtype] = length, self._record_rotary(length)
         return reached[0]
 
     def block(self, layer: int, x: Tensor, positions: Tensor, tap: Tap, attend: Attend, rows: Tensor | None) -> Tensor:
         assert self.family
-        rotary = self._rotary[1][layer]
+        rotary = self._rotary[x.dtype][1][layer]
         given = (
             {"position_embeddings": tuple(table[:, positions.to(table.device)] for table in rotary)} if rotary else {}
         )
@@ -117,7 +120,7 @@ class HuggingFaceAdapter(Adapter):
             out = self.layers[layer](x[None], attention_mask=None, **given)
         return (out[0] if isinstance(out, tuple) else out)[0]  # type: ignore[no-any-return]
 
-    def _record_rotary(self, length: int) -> None:
+    def _record_rotary(self, length: int) -> list[Any]:
         """Note the rotations that the model hands each layer, by running it with layers that do nothing."""
         tables: list[Any] = []
 
@@ -128,7 +131,7 @@ class HuggingFaceAdapter(Adapter):
         positions = torch.arange(length, device=self.device)[:, None]
         with overriding([(layer, "forward", note) for layer in self.layers]):
             self.base(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
-        self._rotary = length, [pair and tuple(table.transpose(0, 1) for table in pair) for pair in tables]
+        return [pair and tuple(table.transpose(0, 1) for table in pair) for pair in tables]
 
     @contextmanager
     def _pass(self, tap: Tap, attend: Attend | None) -> Iterator[ExitStack]:

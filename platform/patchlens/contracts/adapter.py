@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -58,6 +58,8 @@ class Adapter(ABC):
     tokenizer: Any = None  # A fast Hugging Face tokenizer, or None.
     chat: bool = False  # Whether prompts go through the tokenizer's chat template.
     replay_limit: int = 0  # The longest prompt that `embed` and `block` can serve.
+    end_tokens: Collection[int] | None = None  # Those that end generation. By default the tokenizer's end token.
+    dimensions: tuple[int, int, int] | None = None  # Of the task that a toy model was made for: see `Task.dimensions`.
 
     @property
     def device(self) -> torch.device:

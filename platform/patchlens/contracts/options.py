@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from patchlens.contracts import sources
 from patchlens.errors import PatchlensError, unknown
@@ -60,6 +60,17 @@ class Plugin(BaseModel):
         if "name" not in vars(cls):
             cls.name = words(cls.__name__, "-")
         sources.remember(cls.__module__)
+
+    def unused_options(self) -> Mapping[str, str]:
+        """The options that the others leave without effect, each with what it needs. Setting one is refused."""
+        return {}
+
+    @model_validator(mode="after")
+    def _refuse_unused_options(self) -> Self:
+        for name, needs in self.unused_options().items():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"the option {name} would have no effect, since it needs {needs}")
+        return self
 
     @classmethod
     def configure(cls, options: Mapping[str, Any]) -> Self:

@@ -9,6 +9,8 @@ from patchlens.contracts.options import Plugin
 
 Span = tuple[int, int]
 Spans = Mapping[str, Span | Sequence[Span]]
+# Text, a token id, or a list of those of which any one counts.
+Answer = str | int | Sequence[str | int]
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,8 @@ class Example:
 
     id: str
     prompt: str | Sequence[int]
-    answer: str | int | None = None
-    wrong_answer: str | int | None = None
+    answer: Answer | None = None
+    wrong_answer: Answer | None = None
     corrupt_prompt: str | Sequence[int] | None = None
     spans: Spans = field(default_factory=dict)
     corrupt_spans: Spans | None = None
@@ -35,6 +37,8 @@ class Example:
     tags: Mapping[str, Any] = field(default_factory=dict)  # To group by, and as targets for probes.
     completion: str | None = None  # The whole text that should follow, starting with the answer.
     separator: str | None = None  # What stands between prompt and answer. By default a space, where one belongs.
+    first_token_only: bool = False  # The task is to predict the answer's first token, so accuracy asks for no more.
+    token_texts: Mapping[int, str] = field(default_factory=dict)  # What ids spell. Another tokenizer is refused.
 
 
 class Task(Plugin):

@@ -19,7 +19,7 @@ from patchlens.engine.replay import Replay
 from patchlens.errors import PatchlensError
 
 # Part of every run's identity. Raise it with any change that alters results by more than rounding.
-NUMERICS = 1
+NUMERICS = 2
 
 _BLOCK_FLOATS = 2**25  # Values and reads held at once.
 _CPU_TOKENS = 2048  # Larger batches fall out of the processor's cache.

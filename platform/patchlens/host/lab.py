@@ -113,9 +113,8 @@ class Lab:
 
     def task(self, task: Any, options: Options = None) -> Task:
         """A task from its name, class or instance, from a file's path, or from rows or examples."""
-        if isinstance(task, os.PathLike) or (
-            isinstance(task, str) and task.lower().endswith((".csv", ".tsv", ".jsonl"))
-        ):
+        is_file = isinstance(task, str) and Path(task).suffix and task not in self.registry.all("task")
+        if is_file or isinstance(task, os.PathLike):
             task, options = "file", {"path": task, **(options or {})}
         elif isinstance(task, list) and task and all(isinstance(item, Example) for item in task):
             return Examples.configure({"items": task, **(options or {})})
