@@ -89,6 +89,10 @@ class Lab:
     def sql(self, query: str, parameters: Sequence[object] = ()) -> pl.DataFrame:
         return self.store.sql(query, parameters)
 
+    def option_rows(self, query: str) -> list[dict[str, Any]]:
+        """The rows of a query that was given as an option."""
+        return self.store.records(query)
+
     def stored(self, name: str, producer: type[Producer] | None = None) -> Run:
         """A stored run, by id or label."""
         known = self.registry.producers()
