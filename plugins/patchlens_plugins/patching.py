@@ -26,6 +26,7 @@ from patchlens import (
     option,
     required,
 )
+from patchlens_plugins.intervals import Count, Mean, Ratio, summary
 from patchlens_plugins.replacement import Replacing
 
 if TYPE_CHECKING:
@@ -62,10 +63,16 @@ class Baseline(Row):
     unpatched: float = required("The one of those two that the patch starts from.")
 
 
-_GAP = (
-    "CASE WHEN abs(avg(clean - corrupt)) > 1e-6 * avg(abs(clean) + abs(corrupt)) + 1e-12 THEN avg(clean + "
-    "corrupt - 2 * unpatched) END"
-)
+_PATCHES = """(
+    SELECT p.* EXCLUDE (token_index), CASE WHEN p.position = 'each' THEN p.token_index END AS token_index,
+        layout, clean, corrupt, unpatched
+    FROM patching p JOIN patching_baselines b
+        ON p.run_id = b.run_id AND p.example_id = b.example_id AND p.position = b.position
+        AND coalesce(b.token_index = p.token_index, true)
+)"""
+# From the run that is patched to the other one: clean - corrupt when denoising, and the reverse when noising.
+_WHOLE_CHANGE = "(clean - unpatched) + (corrupt - unpatched)"
+_ROUNDING = "1e-6 * (abs(clean) + abs(corrupt)) + 1e-12"
 
 
 class Patching(Replacing):
@@ -92,20 +99,23 @@ class Patching(Replacing):
         View(
             "patching_summary",
             "The mean effect of each patch, per subset.",
-            f"""SELECT p.run_id, subset, site, layer, head, neuron, p.position, layout,
-                CASE WHEN p.position = 'each' THEN p.token_index END AS token_index,
-                count(value) AS n, avg(value) AS mean, stddev_samp(value) / sqrt(count(value)) AS stderr,
-                avg(value - unpatched) / ({_GAP}) AS effect,
-                stddev_samp(value - unpatched) / sqrt(count(value)) / abs({_GAP}) AS effect_stderr
-            FROM patching p JOIN patching_baselines b
-                ON p.run_id = b.run_id AND p.example_id = b.example_id AND p.position = b.position
-                AND coalesce(b.token_index = p.token_index, true)
-            GROUP BY ALL""",
+            summary(
+                _PATCHES,
+                "site, layer, head, neuron, position, layout, token_index",
+                Count("n", "value"),
+                Mean("mean", "value", stderr="stderr"),
+                Ratio("effect", "value - unpatched", _WHOLE_CHANGE, _ROUNDING),
+                Mean("gap", "clean - corrupt", stderr="gap_stderr"),
+            ),
             layout="For `each`: the length and spans of the prompts in this row.",
             effect=(
-                "A ratio of means: 0 is no change, 1 the whole gap between clean and corrupt. Null if there is no gap."
+                "A ratio of means: 0 is no change, 1 the whole gap between clean and corrupt. Null if the gap is 0."
             ),
-            effect_stderr="The standard error of the mean change, over the gap.",
+            effect_stderr="The standard error of that ratio. It says little unless the gap is clear: see the interval.",
+            effect_low="The low end of the effect's 95% interval. -inf if the gap cannot be told from 0.",
+            effect_high="The high end of that interval. inf if the gap cannot be told from 0.",
+            gap="The mean metric on the clean prompts, less that on the corrupt ones.",
+            gap_stderr="The standard error of the gap.",
         ),
         View(
             "patching_printed_scores",
@@ -115,8 +125,19 @@ class Patching(Replacing):
             score="1 / (1 - effect). It diverges as the effect nears 1.",
         ),
     )
-    headline = """SELECT subset, layer, head, neuron, position, token_index, n, mean, effect, effect_stderr
-        FROM patching_summary WHERE run_id = $run ORDER BY abs(effect) DESC, layer, head LIMIT 10"""
+    # Where there is no gap, an effect is noise over noise. Such patches are not ranked: one row stands for them all.
+    headline = """WITH patches AS (
+            SELECT *, effect IS NULL OR coalesce(isinf(effect_high), false) AS has_no_gap
+            FROM patching_summary WHERE run_id = $run
+        )
+        FROM (
+            (SELECT subset, layer, head, neuron, position, token_index, n, mean, effect, effect_low, effect_high, gap
+                FROM patches WHERE NOT has_no_gap ORDER BY abs(effect) DESC, layer, head LIMIT 10)
+            UNION ALL BY NAME
+            (SELECT subset, position, max(n) AS n, arg_max(gap, n) AS gap,
+                    'no gap between clean and corrupt' AS note
+                FROM patches WHERE has_no_gap GROUP BY ALL ORDER BY ALL LIMIT 10)
+        ) ORDER BY abs(effect) DESC NULLS LAST, layer, head, subset, position"""
 
     def prepare(self, context: Context) -> Any:
         places = [(self.site, "all" if position == "each" else position) for position in self.positions]
@@ -179,31 +200,40 @@ class Patching(Replacing):
         )
 
     def finish(self, context: Context) -> Results:
-        query = (
-            "SELECT subset, position FROM patching_baselines WHERE run_id = $run GROUP BY subset, position, "
-            f"layout, token_index HAVING ({_GAP}) IS NULL"
+        gaps = summary(
+            "(SELECT * EXCLUDE (subset) FROM patching_baselines WHERE run_id = $run)",
+            "position, layout, token_index",
+            Mean("gap", "clean - corrupt", stderr="stderr"),
+            Ratio("whole", "clean - corrupt", "clean - corrupt", _ROUNDING),
         )
-        for subset, position in context.sql(query).unique().head(5).rows():
+        query = f"""SELECT DISTINCT ON (subset, position) subset, position, whole IS NULL, gap, stderr FROM ({gaps})
+            WHERE whole IS NULL OR isinf(whole_high) ORDER BY ALL LIMIT 5"""
+        for subset, position, is_zero, gap, stderr in context.sql(query).rows():
             where = f"at {position}" + (f" in subset {subset}" if subset else "")
-            print(
-                f"Clean and corrupt runs give the same {self.metric} {where}, so the effect is null.", file=sys.stderr
-            )
+            if is_zero:
+                message = f"Clean and corrupt runs give the same {self.metric} {where}, so the effect is null."
+            else:
+                message = (
+                    f"There is no gap in {self.metric} between clean and corrupt runs {where}: {gap:.2g}, with a "
+                    f"standard error of {stderr:.2g}. Effects are shares of that gap, so their intervals are unbounded."
+                )
+            print(message, file=sys.stderr)
         return ()
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:
         from patchlens.figures import heatmaps, plot_default
 
-        summary = run.frame("patching_summary")
-        if summary["token_index"].null_count() < summary.height:
-            summary = run.sql(
+        effects = run.frame("patching_summary")
+        if effects["token_index"].null_count() < effects.height:
+            effects = run.sql(
                 """SELECT subset, dense_rank() OVER (ORDER BY layout) AS layout, layer, token_index,
                     arg_max(effect, abs(effect)) AS strongest_effect
                 FROM patching_summary p WHERE run_id = $run AND position = 'each' GROUP BY subset, p.layout, layer,
                     token_index"""
             )
             heatmaps(
-                summary,
+                effects,
                 figure,
                 "token_index",
                 "layer",
@@ -214,7 +244,7 @@ class Patching(Replacing):
                 columns=4,
             )
         else:
-            plot_default(summary, figure, "effect", "subset", "position")
+            plot_default(effects, figure, "effect", "subset", "position")
 
 
 def _at_token(edit: Edit, token: int, length: int) -> Edit:
