@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 
+from patchlens import PatchlensError
 from patchlens_plugins.intervals import Count, Mean, Ratio, summary
 from patchlens_plugins.patching import Patching
 
@@ -179,3 +180,9 @@ def test_an_effect_that_must_be_one_has_no_error(lab, direction):
     run = lab.run("patching", task="ioi", task_options={"n": 12}, params={"site": "embed", "direction": direction})
     (found,) = run.frame("patching_summary").rows(named=True)
     assert (found["effect"], found["effect_stderr"]) == pytest.approx((1, 0), abs=1e-3)
+
+
+@pytest.mark.parametrize("params", [{"ablate": "zero"}, {"reference": "ioi"}])
+def test_patching_against_the_corrupt_prompt_refuses_the_options_of_a_knockout(lab, params):
+    with pytest.raises(PatchlensError, match="needs against=knockout"):
+        lab.run("patching", task="ioi", params=params)

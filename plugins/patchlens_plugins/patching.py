@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -138,6 +139,11 @@ class Patching(Replacing):
                     'no gap between clean and corrupt' AS note
                 FROM patches WHERE has_no_gap GROUP BY ALL ORDER BY ALL LIMIT 10)
         ) ORDER BY abs(effect) DESC NULLS LAST, layer, head, subset, position"""
+
+    def unused_options(self) -> Mapping[str, str]:
+        if self.against == "corrupt":
+            return dict.fromkeys(("ablate", "reference"), "against=knockout")
+        return super().unused_options()
 
     def prepare(self, context: Context) -> Any:
         places = [(self.site, "all" if position == "each" else position) for position in self.positions]
