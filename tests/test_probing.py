@@ -33,6 +33,7 @@ def test_regression_equals_numpys_least_squares():
 
 def test_only_an_mlp_reads_a_parity_from_a_pair_and_no_control_does():
     params = {"label": "odd,same", "site": "embed", "positions": "0,1", "probe": "linear,mlp"}
+    params["held_out"] = "prompt"  # There are 16 pairs, and the question is whether a probe can represent them.
     rows = patchlens.run("probing", family_model("llama2"), examples(600), params=params).frame()
     scores = {(label, probe): score for label, probe, score in rows.select("label", "probe", "score").rows()}
     assert scores["odd", "linear"] == scores["same", "mlp"] == 1
@@ -41,7 +42,7 @@ def test_only_an_mlp_reads_a_parity_from_a_pair_and_no_control_does():
 
 
 def test_groups_do_not_change_a_probe(monkeypatch):
-    params = {"label": "first", "site": "z", "positions": "each", "probe": "mlp", "epochs": 2}
+    params = {"label": "first", "site": "z", "positions": "each", "probe": "mlp", "epochs": 2, "held_out": "prompt"}
     together = patchlens.run("probing", family_model("llama2"), examples(), params=params).frame()
     monkeypatch.setattr(probing, "_FEATURES_AT_ONCE", 1)
     monkeypatch.setattr(probing, "_FITTED_AT_ONCE", 1)
@@ -56,7 +57,7 @@ def test_no_prompt_problem_or_entity_is_on_both_sides(seed):
         Example(str(i), [rng.randrange(900)], problem=str(rng.randrange(500)), entities=[str(rng.randrange(700))])
         for i in range(200)
     ]
-    sides = split_examples(task, 0.25, seed)
+    sides = split_examples(task, 0.25, seed).sides
     for key in (lambda e: e.prompt[0], lambda e: e.problem, lambda e: e.entities[0]):
         train, test = ({key(e) for e in task if sides[e.id] == side} for side in ("train", "test"))
         assert train and test and not train & test

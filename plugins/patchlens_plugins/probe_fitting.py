@@ -72,3 +72,32 @@ def descend(
     with torch.no_grad():
         seen, unseen = (predict(side).argmax(-1) if classes else predict(side)[..., 0] for side in (x, test))
     return seen, unseen
+
+
+def score(predicted: Tensor, true: Tensor, classes: int, counted: Tensor | None = None) -> Tensor:
+    """Each probe's accuracy, or without `classes` its R². `counted` is [probe, example]. NaN if none counts."""
+    weights = torch.ones_like(predicted, dtype=torch.float32) if counted is None else counted.float()
+
+    def mean(values: Tensor) -> Tensor:
+        return (values * weights).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True)
+
+    if classes:
+        return mean(predicted == true)[:, 0]
+    spread = mean((true - mean(true)).square())
+    # The targets have unit variance in training. Far less than that is the rounding of equal numbers.
+    return (1 - mean((predicted - true).square()) / spread.where(spread > 1e-10, torch.nan))[:, 0]
+
+
+def accuracy_error(is_right: Tensor, counted: Tensor, groups: Tensor) -> Tensor:
+    """The standard error of each probe's accuracy, by the jackknife that leaves out one group of examples at a time.
+
+    It is the estimate that `intervals` makes in SQL, where no row per probe and example is stored. NaN for one group.
+    """
+    numbers, index = groups.unique(return_inverse=True)
+    empty = torch.zeros(len(is_right), len(numbers), device=is_right.device)
+    sizes = empty.index_add(1, index, counted.float())
+    hits = empty.index_add(1, index, (is_right & counted).float())
+    n, all_hits = sizes.sum(1, keepdim=True), hits.sum(1, keepdim=True)
+    moves = (all_hits - hits) / (n - sizes) - all_hits / n
+    count = (sizes > 0).sum(1)
+    return (moves.square().sum(1) * (count - 1) / count).sqrt()

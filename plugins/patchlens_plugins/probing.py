@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from math import isfinite, prod
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from math import prod
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -27,7 +29,9 @@ from patchlens import (
     required,
 )
 from patchlens_plugins import probe_fitting
-from patchlens_plugins.splits import split_examples
+from patchlens_plugins.probe_inputs import Inputs
+from patchlens_plugins.probe_labels import Labels, read_labels
+from patchlens_plugins.splits import Split, has_own_split, split_examples
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
 _FEATURES_AT_ONCE = 2**27  # On a CPU. Beside a GPU, 16 times as many.
 _FITTED_AT_ONCE = 2**23
 _PROMPTS_AT_ONCE = 256
+_OTHER_HOLD_OUT = "If a probe may meet the same text in training and testing, use -P held_out=prefix or prompt."
 
 
 class Probe(Row):
@@ -54,7 +59,8 @@ class Probe(Row):
     train_score: float | None = required("The measure on the training examples.")
     control: float | None = required("The test score of the same probe, trained on shuffled labels.")
     n_train: int = required("Training examples.")
-    n_test: int = required("Test examples.")
+    n_test: int = required("Test examples. For `each`, those whose input at this token is not in training.")
+    stderr: float | None = required("The standard error of an accuracy. Related examples count as one draw.")
 
 
 class Sample(Row):
@@ -65,10 +71,21 @@ class Sample(Row):
     split: str = required("train or test.")
 
 
+@dataclass(frozen=True)
+class _Sides:
+    """How one subset is split."""
+
+    subset: str | None
+    is_test: Tensor  # [example]
+    groups: Tensor  # [test example]: the same number for related examples.
+    unseen: Tensor  # [token, test example]: whether it counts towards the score.
+
+
 class Probing(Method):
     """Predict tags from a site's activations, with one probe per subset, layer and head.
 
-    No prompt, problem or entity is in both train and test, and features are scaled by the training examples alone.
+    No prompt, problem, entity or probed text is in both train and test, and features are scaled by the training
+    examples alone.
     """
 
     label: Listed[str] = required("The tags to predict.")
@@ -87,6 +104,11 @@ class Probing(Method):
     )
     layers: Listed[int] = option((), "The layers. Default: all.")
     test_share: float = option(0.25, "The share for testing, unless the task has its own split.", gt=0, lt=1)
+    held_out: Literal["text", "prefix", "prompt"] = option(
+        "text",
+        "What of a test example is never trained on: the probed text and the tokens up to it, only those tokens as a "
+        "whole, or only the whole prompt.",
+    )
     epochs: int = option(60, "Passes of Adam. Linear regression is solved exactly instead.", ge=1)
     learning_rate: float = option(3e-3, "Adam's step size.", gt=0)
     ridge: float = option(1e-4, "The penalty of linear regression, per example, on features of unit variance.", gt=0)
@@ -97,67 +119,95 @@ class Probing(Method):
         View(
             "probe_summary",
             "Each probe's score beside its control.",
-            """SELECT *, score - control AS selectivity,
-                CASE WHEN measure = 'accuracy' THEN sqrt(score * (1 - score) / n_test) END AS stderr FROM probes""",
+            "SELECT *, score - control AS selectivity FROM probes",
             selectivity="The score less the control's.",
-            stderr="The binomial standard error of an accuracy.",
+            stderr="The standard error of an accuracy. Related examples count as one draw.",
         ),
     )
     headline = """SELECT subset, label, probe, layer, head, token_index, measure, score, control, n_test FROM probes
         WHERE run_id = $run ORDER BY score DESC, layer LIMIT 10"""
 
+    def unused_options(self) -> Mapping[str, str]:
+        return self._unused(("classification", "regression") if self.target == "auto" else (self.target,))
+
+    def _unused(self, targets: Collection[str]) -> dict[str, str]:
+        """The options of fitting that no probe uses, given the kinds of target."""
+        unused = {}
+        if "linear" not in self.probe or "regression" not in targets:
+            unused["ridge"] = "a linear probe that regresses"
+        if "mlp" not in self.probe and "classification" not in targets:
+            unused |= dict.fromkeys(("epochs", "learning_rate", "batch_size"), "an mlp probe, or classes to predict")
+        return unused
+
     def prepare(self, context: Context) -> Any:
         if self.site == "pattern" or ("each" in self.positions and len(self.positions) > 1):
             raise PatchlensError("A probe needs features of one size: not the site pattern, and not `each` in a pair.")
         context.model.layers(self.site, self.layers)
-        for example in context.examples:
-            if missing := [label for label in self.label if example.tags.get(label) is None]:
-                raise PatchlensError(
-                    f"Example {example.id!r} has no tag {missing[0]!r}. It has: {', '.join(example.tags) or 'none'}."
-                )
-        return split_examples(context.examples, self.test_share, self.seed)
+        labels = [read_labels(context.examples, tag, self.target) for tag in self.label]
+        unused = self._unused({"classification" if label.classes else "regression" for label in labels})
+        if has_own_split(context.examples):
+            unused["test_share"] = "a task without a split of its own"
+        for name, needs in unused.items():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise PatchlensError(f"The option {name} would have no effect, since it needs {needs}.")
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
-        yield Sample.columns(example_id=[p.id for p in prompts], split=[self.prepared[p.id] for p in prompts])
+        return ()  # A probe needs all examples at once. The host records which of them are used.
 
     def finish(self, context: Context) -> Results:
-        used = set(context.sql("SELECT example_id FROM probe_samples WHERE run_id = $run")["example_id"])
+        model = context.model
+        used = set(context.sql("SELECT example_id FROM examples WHERE run_id = $run")["example_id"])
         examples = [example for example in context.examples if example.id in used]
-        groups = grouped(example.subset for example in examples)
-        with progress("fitting probes", len(groups)) as advance:
-            for group in groups:
-                prompts = context.model.tokenize(examples[i] for i in group)
-                is_test = torch.tensor([self.prepared[prompt.id] == "test" for prompt in prompts])
-                if min(int(is_test.sum()), int((~is_test).sum())) < 2:
-                    raise PatchlensError(
-                        f"Too few unrelated examples to split subset {prompts[0].example.subset}: "
-                        f"{len(prompts)} in all."
-                    )
-                for features, names in self._features(context.model, prompts):
-                    train, test = probe_fitting.standardize(features[:, ~is_test], features[:, is_test])
-                    for label in self.label:
-                        yield from self._fit(
-                            train.to(context.model.device),
-                            test.to(context.model.device),
-                            prompts,
-                            is_test,
-                            label,
-                            names,
-                        )
+        labels = {tag: read_labels(examples, tag, self.target) for tag in self.label}
+        layers = sorted(set(model.layers(self.site, self.layers)))
+        is_embedding = self.site in ("embed", "resid_pre") and layers == [0]
+
+        subsets = grouped(example.subset for example in examples)
+        inputs = [
+            Inputs(model, model.tokenize(examples[e] for e in members), self.positions, self.held_out, is_embedding)
+            for members in subsets
+        ]
+        in_order = [examples[e] for members in subsets for e in members]
+        ties = [own for part in inputs for own in part.ties()]
+        split = split_examples(in_order, self.test_share, self.seed, ties, _OTHER_HOLD_OUT)
+        all_sides = [self._sides(part, split) for part in inputs]
+        ids = [example.id for example in examples]
+        yield Sample.columns(example_id=ids, split=[split.sides[name] for name in ids])
+
+        with progress("fitting probes", len(subsets)) as advance:
+            for members, part, sides in zip(subsets, inputs, all_sides, strict=True):
+                for features, names in self._features(model, part, layers):
+                    scaled = probe_fitting.standardize(features[:, ~sides.is_test], features[:, sides.is_test])
+                    train, test = (side.to(model.device) for side in scaled)
+                    for tag, (values, classes) in labels.items():
+                        yield from self._fit(train, test, Labels(values[members], classes), sides, label=tag, **names)
                 advance(1)
 
-    def _features(self, model: Model, prompts: list[Prompt]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+    def _sides(self, inputs: Inputs, split: Split) -> _Sides:
+        prompts, subset = inputs.prompts, inputs.prompts[0].example.subset
+        where = f" in subset {subset}" if subset else ""
+        is_test = torch.tensor([split.sides[prompt.id] == "test" for prompt in prompts])
+        groups = torch.tensor([split.groups[prompt.id] for prompt in prompts])
+        tested = int(is_test.sum())
+        if min(tested, len(prompts) - tested) < 2:
+            raise PatchlensError(
+                f"Too few unrelated examples to split{where}: {tested} of {len(prompts)} fall to the test side, and "
+                "each side needs 2. Examples stay together if they share a prompt, problem, entity or probed text. "
+                f"Add more varied ones. {_OTHER_HOLD_OUT}"
+            )
+        unseen = inputs.unseen(is_test)
+        if unscored := (~unseen.any(1)).nonzero()[:, 0].tolist():
+            print(
+                f"Tokens {', '.join(map(str, unscored))} have no score{where}: there, every test example has the same "
+                "input as a training example. -P held_out=prompt scores them all the same.",
+                file=sys.stderr,
+            )
+        return _Sides(subset, is_test, groups[is_test], unseen)
+
+    def _features(self, model: Model, inputs: Inputs, layers: list[int]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         """[probe, example, feature] for a group of probes that fits in memory, with the columns that name them."""
-        site, is_each = model.site(self.site), self.positions == ("each",)
-        if is_each and len({len(prompt.tokens) for prompt in prompts}) > 1:
-            raise PatchlensError("Probing `each` position needs prompts of one length. Use a span or an index.")
-        at = [
-            p.positions("all") if is_each else [p.positions(f"{name}[-1]")[0] for name in self.positions]
-            for p in prompts
-        ]
-        if any(len(set(positions)) < len(positions) for positions in at):
-            raise PatchlensError("The two positions of the pair are the same token in some example.")
-        layers = model.layers(self.site, self.layers)
+        site, is_each = model.site(self.site), inputs.is_each
+        prompts, at = inputs.prompts, inputs.indices()
         room = 1 if model.device.type == "cpu" else 16
         step = max(1, room * _FEATURES_AT_ONCE // (len(prompts) * len(at[0]) * prod(site.shape)))
         for start in range(0, len(layers), step):
@@ -175,11 +225,11 @@ class Probing(Method):
                 names = {"layer": np.array(chosen)[layer], "head": head if site.unit == "head" else None}
                 yield x[layer, token, head].flatten(2), names | {"token_index": token if is_each else None}
 
-    def _fit(
-        self, train: Tensor, test: Tensor, prompts: list[Prompt], is_test: Tensor, label: str, names: dict[str, Any]
-    ) -> Results:
-        y, classes = self._targets([prompt.example.tags[label] for prompt in prompts], label)
-        seen, unseen = y[~is_test].to(train.device), y[is_test].to(train.device)
+    def _fit(self, train: Tensor, test: Tensor, labels: Labels, sides: _Sides, **names: Any) -> Results:
+        classes, device = labels.classes, train.device
+        seen, unseen = labels.values[~sides.is_test].to(device), labels.values[sides.is_test].to(device)
+        tokens = [0] * len(train) if names["token_index"] is None else names["token_index"].tolist()
+        counted = sides.unseen[tokens].to(device)
         if not classes:
             seen, unseen = (side[:, 0].float() for side in probe_fitting.standardize(seen[:, None], unseen[:, None]))
         shuffled = seen[torch.randperm(len(seen), generator=torch.Generator().manual_seed(self.seed))]
@@ -199,34 +249,23 @@ class Probing(Method):
                     batch=self.batch_size,
                     seed=self.seed,
                 )
+            error = None
+            if classes:
+                error = probe_fitting.accuracy_error(on_test[0] == unseen, counted, sides.groups.to(device))
             yield Probe.columns(
                 **names,
-                subset=prompts[0].example.subset,
+                subset=sides.subset,
                 site=self.site,
                 position=",".join(self.positions),
-                label=label,
                 probe=probe,
                 measure="accuracy" if classes else "r2",
-                score=_score(on_test[0], unseen, classes),
-                train_score=_score(on_train[0], seen, classes),
-                control=_score(on_test[1], unseen, classes),
+                score=probe_fitting.score(on_test[0], unseen, classes, counted),
+                train_score=probe_fitting.score(on_train[0], seen, classes),
+                control=probe_fitting.score(on_test[1], unseen, classes, counted),
                 n_train=len(seen),
-                n_test=len(unseen),
+                n_test=counted.sum(1),
+                stderr=error,
             )
-
-    def _targets(self, values: list[Any], label: str) -> tuple[Tensor, int]:
-        """The targets, and the number of classes, which is 0 for regression."""
-        try:
-            numbers = [float(value) for value in values]
-        except (TypeError, ValueError):
-            numbers = []
-        are_numbers = bool(numbers) and all(map(isfinite, numbers))
-        if self.target == "regression" or (self.target == "auto" and are_numbers and len(set(numbers)) > 2):
-            if not are_numbers:
-                raise PatchlensError(f"Regression needs numbers, and the tag {label!r} has other values.")
-            return torch.tensor(numbers, dtype=torch.float64), 0
-        kinds, index = np.unique([str(value) for value in values], return_inverse=True)
-        return torch.as_tensor(index), len(kinds)
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:
@@ -254,10 +293,3 @@ class Probing(Method):
                 facets(both, figure, "subset", "label", "probe", size=(2.6, 2.2), sharey=True)
             ):
                 lines(panel, part, "layer", "value", "test", legend=not i)
-
-
-def _score(predicted: Tensor, true: Tensor, classes: int) -> Tensor:
-    if classes:
-        return (predicted == true).float().mean(-1)
-    spread = true.var(correction=0)
-    return 1 - (predicted - true).square().mean(-1) / spread.where(spread > 0, torch.nan)

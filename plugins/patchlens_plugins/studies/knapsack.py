@@ -54,8 +54,9 @@ class KnapsackStudy(Study):
             step(generator, "histogram", {"tags": inputs}, generator=generator, rows=None)
         step("attention", "attention", {"queries": "all", "keys": inputs, "patterns": "heads"})
         step("lens", "logit-lens", {"site": "resid_pre,resid_mid,resid_post"}, only="test")
-        # The paper regresses without a penalty.
-        step("probes", "probing", {"site": "z", "positions": "each", "label": inputs, "ridge": 1e-13}, rows=None)
+        # The paper regresses without a penalty, and holds out whole rows, which may begin like training rows.
+        probes = {"site": "z", "positions": "each", "label": inputs, "ridge": 1e-13, "held_out": "prompt"}
+        step("probes", "probing", probes, rows=None)
         for corrupt, position in (("capacity", "capacity"), ("weight", "weights"), ("price", "prices")):
             patch = {"site": "resid_pre", "positions": position, "direction": "noise", "metric": "loss"}
             step(f"patch-{corrupt}", "patching", patch, corrupt=corrupt, only="train")

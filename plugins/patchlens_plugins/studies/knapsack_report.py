@@ -91,6 +91,7 @@ def write(lab: Lab, runs: Mapping[str, Run]) -> Report:
         Section(
             "Figure 8. Probes at every position",
             "R² of a linear regression from a head's output to each input, on held-out rows. "
+            "Before the last token, those begin like training rows, so R² there is a fit and no test of new inputs. "
             "Causal masking hides all that lies ahead of a token, "
             "so the column of token 3 is what the paper's table shows: four inputs, and nothing of the other five.",
             rows("probes"),
