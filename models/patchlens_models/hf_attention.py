@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from patchlens import Attend, PatchlensError, Tap
+from patchlens import Attend, PatchlensError, Tap, attention_dtype
 
 NAME = "patchlens"
 
@@ -37,6 +37,7 @@ def _attention(
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
         return attend(layer, q, k, v, scale, extra.get("sliding_window"), extra.get("softcap"))[None], None
     own_eager = sys.modules[type(module).__module__].eager_attention_forward
+    dtype, wide = q.dtype, attention_dtype(q)
 
     def eager(positions: Tensor) -> tuple[Tensor, Tensor]:
         """The model's own arithmetic for some queries: z, and the pattern as [batch, position, head, key]."""
@@ -45,23 +46,33 @@ def _attention(
             bias = q.new_zeros(1, 1, *ahead.shape).masked_fill_(ahead, -torch.inf)
         else:
             bias = mask[:, :, positions]
-        z, pattern = own_eager(module, q[:, :, positions], k, v, bias, scaling=scale, **extra)
+        inputs = (x.to(wide) for x in (q[:, :, positions], k, v, bias))
+        z, pattern = own_eager(module, *inputs, scaling=scale, **extra)
         return z, pattern.transpose(1, 2)
 
     def patterns(rows: Tensor) -> Tensor:
         positions, which = (rows.to(q.device) % q.shape[2]).unique(return_inverse=True)
         return eager(positions)[1][rows.to(q.device) // q.shape[2], which]
 
-    if not tap.changes("pattern", layer) and extra.get("softcap") is None and extra.get("s_aux") is None:
+    def fused() -> Tensor:
+        inputs = [x if x is None or not x.is_cpu else x.to(wide) for x in (q, k, v, mask)]  # A GPU's is wide inside.
+        z = scaled_dot_product_attention(*inputs, is_causal=mask is None, scale=scale, enable_gqa=True)  # type: ignore[misc, arg-type]
+        return z.transpose(1, 2)
+
+    can_fuse = extra.get("softcap") is None and extra.get("s_aux") is None
+    if can_fuse and not tap.changes("pattern", layer):
         tap.peek("pattern", layer, len(q) * q.shape[2], patterns)
-        z = scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-        return z.transpose(1, 2).contiguous(), None
+        return fused().to(dtype).contiguous(), None
     z, pattern = eager(torch.arange(q.shape[2], device=q.device))
-    pattern = tap("pattern", layer, pattern)
+    edited = tap("pattern", layer, pattern)
     if tap.changes("pattern", layer):
-        z = pattern.transpose(1, 2).tril() @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)
-        z = z.transpose(1, 2).contiguous()
-    return z, None
+        mixed = edited.transpose(1, 2).tril() @ v.to(wide).repeat_interleave(q.shape[1] // v.shape[1], 1)
+        if torch.is_grad_enabled():
+            z = mixed.transpose(1, 2)
+        else:  # A head whose pattern is unchanged rounds as it does without an edit.
+            is_unchanged = (edited == pattern).all(-1, keepdim=True)
+            z = torch.where(is_unchanged, fused() if can_fuse else z, mixed.transpose(1, 2))
+    return z.to(dtype).contiguous(), None
 
 
 def _mask(**shape: Any) -> Any:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from patchlens.contracts.adapter import Adapter, Attend, Family, ModelSource, Site, standard_sites
+    from patchlens.contracts.address import Address, Component
     from patchlens.contracts.hooks import hookimpl
-    from patchlens.contracts.inputs import Component, Components, OtherTask, Records, SavedTensor
+    from patchlens.contracts.inputs import Components, OtherTask, Records, SavedTensor
     from patchlens.contracts.method import Context, Method, Results, Trainer
     from patchlens.contracts.metric import Metric, Output
     from patchlens.contracts.options import Listed, Resolved, option, required
@@ -17,14 +18,14 @@ if TYPE_CHECKING:
     from patchlens.contracts.study import Finding, Report, Section, Study, Verdict
     from patchlens.contracts.task import Example, Span, Task
     from patchlens.engine.checks import verify
-    from patchlens.engine.compiler import check_same_length
     from patchlens.engine.edits import Activations, Edit, EditContext, Read, Sweep, example_ids
     from patchlens.engine.gradients import Trace
     from patchlens.engine.kernels import linear
     from patchlens.engine.model import Model, check_cells
     from patchlens.engine.plain import grouped
-    from patchlens.engine.prompts import Prompt
+    from patchlens.engine.precision import attention_dtype
     from patchlens.engine.tap import Tap
+    from patchlens.engine.text.prompts import Prompt, check_same_length
     from patchlens.errors import PatchlensError
     from patchlens.host.api import delete, export, label, load, merge, run, runs, show, sql, study, train
     from patchlens.host.fingerprint import cache_folder, digest_files
@@ -35,8 +36,9 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "contracts.adapter": "Adapter Attend Family ModelSource Site standard_sites",
+    "contracts.address": "Address Component",
     "contracts.hooks": "hookimpl",
-    "contracts.inputs": "Component Components OtherTask Records SavedTensor",
+    "contracts.inputs": "Components OtherTask Records SavedTensor",
     "contracts.method": "Context Method Results Trainer",
     "contracts.metric": "Metric Output",
     "contracts.options": "Listed Resolved option required",
@@ -49,8 +51,8 @@ _MODULES = {
     "engine.kernels": "linear",
     "engine.model": "Model check_cells",
     "engine.plain": "grouped",
-    "engine.compiler": "check_same_length",
-    "engine.prompts": "Prompt",
+    "engine.precision": "attention_dtype",
+    "engine.text.prompts": "Prompt check_same_length",
     "engine.tap": "Tap",
     "errors": "PatchlensError",
     "host.api": "delete export label load merge run runs show sql study train",
@@ -62,13 +64,13 @@ _MODULES = {
 }
 # fmt: off
 __all__ = [
-    "Activations", "Adapter", "Attend", "Component", "Components", "Context", "Edit", "EditContext",
+    "Activations", "Adapter", "Address", "Attend", "Component", "Components", "Context", "Edit", "EditContext",
     "Example", "Family", "Finding", "Lab", "Listed", "Method", "Metric", "Model", "ModelSource", "OtherTask",
     "Output", "PatchlensError", "Prompt", "Read", "Records", "Registry", "Report", "Resolved", "Results", "Row",
     "Run", "Saved", "SavedTensor", "Section", "Site", "Span", "Study", "Sweep", "Tap", "Task", "Trace", "Trainer",
     "Verdict", "View", "cache_folder", "check_cells", "check_same_length", "delete", "digest_files", "example_ids",
     "export", "grouped", "hookimpl", "label", "linear", "load", "merge", "option", "progress", "required", "run",
-    "runs", "show", "sql", "standard_sites", "study", "train", "verify",
+    "runs", "show", "sql", "standard_sites", "study", "train", "verify", "attention_dtype",
 ]
 # fmt: on
 

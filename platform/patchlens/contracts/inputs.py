@@ -1,65 +1,65 @@
 """Option types through which one run's results drive another."""
 
+import os
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
 
 import torch
 from pydantic import BeforeValidator, PlainSerializer
 
+from patchlens.contracts.address import Component, from_row, from_text
 from patchlens.contracts.options import Resolved, split_commas
 from patchlens.contracts.task import Task
 from patchlens.errors import PatchlensError
 
 
-class Component(NamedTuple):
-    """A head or neuron `index` of a layer, or with no index the layer's whole site; for one subset or for all."""
-
-    layer: int
-    index: int | None = None  # type: ignore[assignment]
-    subset: str | None = None
-    site: str | None = None
-    set_name: str | None = None  # To give several sets at once.
-
-
 def _query(value: object, lab: Any) -> object:
-    if isinstance(value, str) and re.match(r"[\s(]*(select|with|from|values|pivot|--)", value, re.IGNORECASE):
-        return lab.store.records(value)
+    if isinstance(value, str) and re.match(r"[\s(]*((select|with|from|values|pivot)\b|--|/\*)", value, re.IGNORECASE):
+        return _Rows(lab.option_rows(value))
     return value
+
+
+class _Rows(list[dict[str, Any]]):
+    """What a query gave, as opposed to what a user typed."""
 
 
 def _component(value: Any) -> Any:
     if isinstance(value, float):
         raise ValueError("write heads as text, such as '9.10': as a number, it would equal 9.1")
     if isinstance(value, str | int):
-        if not (match := re.fullmatch(r"(\d+)(?:\.(\d+))?", str(value))):
-            raise ValueError(f"{value!r} is not a head: write layer.head, such as 9.6, or an SQL query")
-        return int(match[1]), match[2] and int(match[2])
-    if isinstance(value, Mapping):
-        if value.get("layer") is None:
-            raise ValueError(f"the query needs a column `layer` without nulls, but gave {dict(value)}")
-        index = value["head"] if value.get("head") is not None else value.get("neuron")
-        return (
-            value["layer"],
-            index,
-            None if value.get("subset") is None else str(value["subset"]),
-            value.get("site"),
-            value.get("set_name"),
-        )
-    return value
+        return from_text(str(value))
+    return from_row(value) if isinstance(value, Mapping) else value
 
 
 def _components(value: Any) -> object:
-    parts = value.iter_rows(named=True) if hasattr(value, "iter_rows") else split_commas(value)
-    return [_component(part) for part in parts]  # type: ignore[union-attr]
+    rows: Any = _Rows(value.iter_rows(named=True)) if hasattr(value, "iter_rows") else split_commas(value)
+    if not isinstance(rows, Iterable):
+        return rows
+    components = [_component(row) for row in rows]
+    if isinstance(rows, _Rows):
+        if not rows:
+            raise ValueError("the query gave no rows")
+        if len({row.get("run_id") for row in rows}) > 1:
+            raise ValueError("the query's rows come from several runs: keep to one, with WHERE run_id = ...")
+        if twice := next((place for place, count in Counter(components).items() if count > 1), None):
+            raise ValueError(
+                f"the query gives layer {twice.layer}{'' if twice.index is None else f', unit {twice.index}'} more "
+                "than once. Keep to one run, subset and position, or GROUP BY the columns that you select"
+            )
+    return components
 
 
 def _task(value: object, lab: Any) -> object:
     if not isinstance(value, str):
         return value
-    name, _, rest = value.partition(":")
+    name, _, rest = (value, "", "") if os.path.isfile(value) else value.partition(":")
     pairs = [part.partition("=") for part in re.split(r",(?=\s*\w+=)", rest) if part]
-    return lab.registry.task(name, {key.strip(): text for key, _, text in pairs})
+    options = {key.strip(): text for key, _, text in pairs}
+    if len(options) < len(pairs):
+        raise PatchlensError(f"{value!r} gives an option twice.")
+    return lab.task(name, options)
 
 
 def _tensor(value: object, lab: Any) -> object:

@@ -57,7 +57,8 @@ class Method(Producer):
     needs_model: ClassVar[bool] = True
     needs_task: ClassVar[bool] = True
 
-    correct_only: bool = option(False, "Use only the examples whose answer is the model's top token.")
+    correct_only: bool = option(False, "Use only the examples whose answer greedy decoding gives.")
+    skip_unequal: bool = option(False, "Leave out the pairs whose two prompts differ in length, and count them.")
     seed: int = option(0, "Seed of any random choice.", ge=0, lt=2**63)
 
     _prepared: Any = PrivateAttr(None)
@@ -66,6 +67,12 @@ class Method(Producer):
     def prepared(self) -> Any:
         """What `prepare` returned."""
         return self._prepared
+
+    def prompts_for(self, model: Model, examples: Iterable[Example | Prompt]) -> list[Prompt]:
+        """The prompts that `run` gets. With an option `metric`, each ends where that metric is read."""
+        metric = getattr(self, "metric", None)
+        is_known = isinstance(metric, str) and metric in model.metrics
+        return model.as_scored(examples, str(metric)) if is_known else model.tokenize(examples)
 
     def prepare(self, context: Context) -> Any:
         """Runs once, before the chunks, and again when a run resumes."""

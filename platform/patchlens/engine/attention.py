@@ -12,6 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from patchlens.engine.kernels import linear
 from patchlens.engine.plan import Ints
 from patchlens.engine.pool import Pool
+from patchlens.engine.precision import attention_dtype
 from patchlens.engine.tap import Tap
 
 _TILE_QUERIES = {"cpu": 192, "cuda": 2048}
@@ -64,14 +65,15 @@ class TrieAttention:
             columns[inside] = places
             distance = torch.as_tensor(positions[part, None].astype(np.int32) - at[local]).to(device)
             self.tiles.append(_Tile(part, torch.as_tensor(rows).to(device), distance, columns, local))
-        self._masks: dict[tuple[int, int | None], Tensor] = {}
+        self._masks: dict[tuple[int, int | None, torch.dtype], Tensor] = {}
 
     def _mask(self, number: int, window: int | None, like: Tensor) -> Tensor:
-        if (number, window) not in self._masks:
+        key = number, window, like.dtype
+        if key not in self._masks:
             distance = self.tiles[number].distance
             hidden = (distance < 0) | (distance >= (window or 2**30))
-            self._masks[number, window] = torch.zeros_like(hidden, dtype=like.dtype).masked_fill_(hidden, -torch.inf)
-        return self._masks[number, window].to(like.device)
+            self._masks[key] = torch.zeros_like(hidden, dtype=like.dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[key].to(like.device)
 
     def __call__(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None
@@ -84,8 +86,10 @@ class TrieAttention:
         else:
             self.tap.peek("pattern", layer, len(q), patterns)
         out = torch.empty_like(q, memory_format=torch.contiguous_format)
+        if q.is_cpu or edited is not None or softcap is not None:  # A GPU's fused kernel is wide inside.
+            q = q.to(attention_dtype(q))
         for number, tile in enumerate(self.tiles):
-            keys, values = self.pool.read(layer, tile.keys)
+            keys, values = (x.to(q.dtype) for x in self.pool.read(layer, tile.keys))
             queries, mask = q[tile.queries].transpose(0, 1), self._mask(number, window, q)
             if edited is not None:
                 z = _mix(self._by_key(tile, edited[tile.queries]), values)
@@ -102,12 +106,13 @@ class TrieAttention:
         self, layer: int, q: Tensor, scale: float, window: int | None, softcap: float | None, rows: Tensor
     ) -> Tensor:
         """Some tokens' patterns, as [row, head, key position]."""
+        q = q.to(attention_dtype(q))
         shown, wanted = q.new_zeros(len(rows), q.shape[1], self.keys), rows.numpy(force=True)
         for number in np.unique(wanted // self.step).tolist():
             tile, (which,) = self.tiles[number], np.nonzero(wanted // self.step == number)
             local, (keys, _) = wanted[which] % self.step, self.pool.read(layer, tile.keys)
             queries, mask = q[wanted[which]].transpose(0, 1), self._mask(number, window, q)[local]
-            pattern = pad(_pattern(queries, keys, mask, scale, softcap), (0, 1))
+            pattern = pad(_pattern(queries, keys.to(q.dtype), mask, scale, softcap), (0, 1))
             columns = torch.as_tensor(tile.columns[tile.owners[local]]).to(q.device).expand(q.shape[1], -1, -1)
             shown[which, :, : columns.shape[-1]] = pattern.gather(-1, columns).transpose(0, 1)
         return shown
@@ -159,8 +164,9 @@ class VariantAttention:
             x = x.view(variants, examples, suffix, groups, -1, size).permute(3, 1, 0, 2, 4, 5)
             return x.reshape(slabs, variants, -1, size)
 
-        q, k, v = by_slab(q * scale), by_slab(k), by_slab(v)
-        keys, values = (x.view(slabs, self.width, size) for x in self.pool.read(layer, self.rows))
+        dtype, wide = q.dtype, attention_dtype(q)
+        q, k, v = by_slab(q.to(wide) * scale), by_slab(k.to(wide)), by_slab(v.to(wide))
+        keys, values = (x.to(wide).view(slabs, self.width, size) for x in self.pool.read(layer, self.rows))
         values[:, -suffix:] = 0
         own = _capped((q * k).sum(-1, keepdim=True) if suffix == 1 else q @ k.mT, softcap)
         own = own.add_(_causal(suffix, per_group, q.dtype, q.device)).flatten(1, 2)
@@ -195,7 +201,7 @@ class VariantAttention:
         out, own = out.view(q.shape), own.unflatten(1, (variants, -1))
         out = out.addcmul_(own, v) if suffix == 1 else out.add_(own @ v)
         out = out.view(groups, examples, variants, suffix, per_group, size).permute(2, 1, 3, 0, 4, 5)
-        return out.reshape(-1, groups * per_group, size)
+        return out.to(dtype).reshape(-1, groups * per_group, size)
 
     def _show(self, layer: int, pattern: Tensor, at: Tensor) -> Tensor:
         """Pass the pattern through the tap as [token, head, key position]."""

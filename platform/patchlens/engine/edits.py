@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from patchlens.engine.prompts import Prompt
+from patchlens.contracts.address import from_text
+from patchlens.engine.text.prompts import Prompt
+from patchlens.errors import PatchlensError
 
 # A position as `Prompt.positions` takes it, or the token indices of each example.
 At = str | int | Sequence[Sequence[int]]
@@ -21,16 +24,20 @@ class Activations:
     """One site's activations in float32: `values` is [example, layer, position, *site.shape].
 
     Examples with fewer positions than others are padded with zeros at the front, so positions align at their ends.
+    So are the keys of `pattern`.
     """
 
     values: Tensor
     site: str
     layers: Sequence[int]
     positions: Sequence[Sequence[int]] = ()
+    prompts: Sequence[Prompt] = field(default=(), repr=False)  # Those that were read.
+    key_counts: Sequence[int] = field(default=(), repr=False)  # For `pattern`: each example's keys.
 
     def of(self, example: int) -> Tensor:
         """One example's values, [layer, position, ...], without padding."""
-        return self.values[example, :, self.values.shape[2] - len(self.positions[example]) :]
+        values = self.values[example, :, self.values.shape[2] - len(self.positions[example]) :]
+        return values[..., -self.key_counts[example] :] if self.key_counts else values
 
     def pooled(self) -> Tensor:
         """[example, layer, ...]: the mean over each example's positions."""
@@ -40,7 +47,7 @@ class Activations:
     def mean(self) -> Activations:
         """The mean over examples and positions, which as an edit's value serves any example and position."""
         total = sum(len(positions) for positions in self.positions)
-        return replace(self, values=self.values.sum((0, 2), keepdim=True) / total, positions=())
+        return Activations(self.values.sum((0, 2), keepdim=True) / total, self.site, self.layers)
 
 
 @dataclass(frozen=True)
@@ -79,8 +86,44 @@ class Edit:
     units: Sequence[tuple[int, int | None]] | None = None
     only: Collection[int] | None = None  # The indices of the examples that it applies to.
 
+    def __post_init__(self) -> None:
+        if isinstance(self.layer, str):
+            self._read_place(self.layer)
+        if isinstance(self.at, np.integer):
+            object.__setattr__(self, "at", int(self.at))
+        for name, index in (("layer", self.layer), ("head", self.head), ("neuron", self.neuron)):
+            if index is None:
+                continue
+            try:
+                object.__setattr__(self, name, operator.index(index))
+            except TypeError:
+                raise PatchlensError(f"A {name} is a whole number, not {index!r}. Write a head as '9.6'.") from None
+            if self.units is not None:
+                raise PatchlensError("An edit takes `units`, or else a layer, head or neuron, but not both.")
+
+    def _read_place(self, text: str) -> None:
+        try:
+            place = from_text(text)
+        except ValueError:
+            raise PatchlensError(f"{text!r} is no place: write a layer, or layer.head such as '9.6'.") from None
+        if place.site not in (None, self.site) or (
+            place.index is not None and (self.head, self.neuron) != (None, None)
+        ):
+            raise PatchlensError(f"An edit names its place twice: as {text!r}, and by its other arguments.")
+        object.__setattr__(self, "layer", place.layer)
+        if place.index is not None:
+            object.__setattr__(self, "head", place.index)
+
 
 Variant = Edit | Sequence[Edit]
+
+
+def edits_of(variant: Variant) -> Sequence[Edit]:
+    if isinstance(variant, Edit):
+        return (variant,)
+    if not isinstance(variant, Sequence) or not all(isinstance(edit, Edit) for edit in variant):
+        raise PatchlensError(f"Edits are given as an Edit or a list of them, not as {variant!r:.60}.")
+    return variant
 
 
 @dataclass(frozen=True)
@@ -89,7 +132,7 @@ class Read:
 
     site: str
     at: At = "last"
-    layers: Sequence[int] | None = None
+    layers: int | Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +146,7 @@ class Sweep:
 
     def columns(self, *labels: str) -> dict[str, Any]:
         """`example_id`, `value`, and the named fields of each variant's first edit, ready for `Row.columns`."""
-        edits = [variant if isinstance(variant, Edit) else variant[0] for variant in self.variants]
+        edits = [edits_of(variant)[0] for variant in self.variants]
         named = {label: [getattr(edit, label) for edit in edits] for label in labels}
         return {"example_id": example_ids(self.prompts, 2), "value": self.values, **named}
 

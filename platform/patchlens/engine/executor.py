@@ -1,8 +1,8 @@
 """Chooses the executor for a plan, and fits the plan in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from patchlens.contracts.adapter import Adapter
-from patchlens.engine.audit import Audit, check_finite
+from patchlens.engine.audit import Audit
 from patchlens.engine.edits import Activations
 from patchlens.engine.plain import run_plain
 from patchlens.engine.plan import Lookup, Patch, Plan, Source
 from patchlens.engine.pool import Pool
+from patchlens.engine.precision import Widened, is_half
 from patchlens.engine.replay import Replay
 from patchlens.errors import PatchlensError
 
@@ -28,7 +29,8 @@ _POOL_TOKENS = 4096
 
 class Executor:
     def __init__(self, adapter: Adapter, unembed: Callable[[Tensor], Tensor]) -> None:
-        self.adapter, self.audit = adapter, Audit(adapter, unembed)
+        self.adapter, self._unembed = adapter, unembed
+        self.audit = Audit(adapter, unembed, self._rerun)
         self.batch_tokens: int | None = None  # Set after running out of memory.
         self.pool: Pool | None = None
 
@@ -45,12 +47,25 @@ class Executor:
             for v in range(0, max(1, plan.n_variants), variant_step):
                 examples, variants = range(e, min(e + step, count)), range(v, min(v + variant_step, plan.n_variants))
                 is_all = (len(examples), len(variants)) == (count, plan.n_variants)
-                outputs = self._run_fitted(plan if is_all else plan.select(examples, variants), replay)
-                if replay:
-                    self.audit.check(whole, examples, variants, outputs, partial(self._run_fitted, replay=False))
-                elif is_spared:
-                    check_finite(outputs)
+                block = plan if is_all else plan.select(examples, variants)
+                outputs = self._run_fitted(block, replay)
+                if not _is_finite(outputs):
+                    raise self._overflow(whole.select(examples, variants), replay)
+                self.audit.check(whole, examples, variants, outputs, replay)
                 yield examples, variants, outputs
+
+    def _rerun(self, plan: Plan, replay: bool, dtype: torch.dtype | None = None) -> list[Tensor]:
+        """A plan by itself, sharing nothing with earlier ones, and in wider arithmetic if a dtype is given."""
+        alone = Executor(self.adapter, self._unembed)
+        alone.batch_tokens = self.batch_tokens
+        with Widened(dtype) if dtype else nullcontext():
+            return alone._run_fitted(plan.trimmed() if replay else plan, replay)
+
+    def _overflow(self, plan: Plan, replay: bool) -> PatchlensError:
+        """One example's infinity spoils those batched with it, so each is tried alone."""
+        self.pool = None
+        ids = [p.id for e, p in enumerate(plan.prompts) if not _is_finite(self._rerun(plan.select([e]), replay))]
+        return overflowed(ids or [prompt.id for prompt in plan.prompts], self.adapter.dtype)
 
     def _run_fitted(self, plan: Plan, replay: bool) -> list[Tensor]:
         while True:
@@ -120,3 +135,16 @@ class Executor:
         floats = sum(int(np.prod(plan.shape(self.adapter, site))) for site in sites)
         per_token = (6 * floats + self.adapter.n_layers * self.adapter.head.in_features) * self.adapter.dtype.itemsize
         return int(np.clip((allowed - torch.cuda.memory_allocated(device)) / 2 // per_token, 64, 32768))
+
+
+def _is_finite(tensors: Iterable[Tensor]) -> bool:
+    return all(bool(x.sum().isfinite()) or bool(x.isfinite().all()) for x in tensors)  # The sum is much the quicker.
+
+
+def overflowed(ids: Sequence[str], dtype: torch.dtype) -> PatchlensError:
+    named = ", ".join(map(repr, ids[:32])) + (", ..." if len(ids) > 32 else "")
+    advice = "use -M dtype=float32" if is_half(dtype) else "the model's weights"
+    return PatchlensError(
+        f"The activations overflowed in example{'s' * (len(ids) > 1)} {named}, so no result of theirs was kept. "
+        f"Check the edits, or {advice}."
+    )

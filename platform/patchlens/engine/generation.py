@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from patchlens.engine.compiler import compile_plan
+from patchlens.engine.compiler import compile_plan, seed_names
 from patchlens.engine.edits import Activations, At, Edit, Read
 from patchlens.engine.executor import Executor
-from patchlens.engine.prompts import Prompt, Tokens, check_length
-from patchlens.engine.tap import generator_for
+from patchlens.engine.text.prompts import Prompt, Tokens, check_length
+from patchlens.engine.writes import generator_for
 from patchlens.errors import PatchlensError
 
 if TYPE_CHECKING:
@@ -37,16 +37,20 @@ def generate(
     stop: str | None,
 ) -> list[Generation]:
     adapter = executor.adapter
+    if max_tokens < 0 or not temperature >= 0:
+        raise PatchlensError("Neither max_tokens nor the temperature can be negative.")
     for prompt in prompts:
         check_length(adapter, prompt.id, len(prompt.tokens) + max_tokens - 1)
     for edit in edits:
         by_position = isinstance(edit.value, Activations) and edit.value.values.shape[2] > 1
         if edit.at in ("all", "generated") and (by_position or isinstance(edit.value, list | tuple)):
             raise PatchlensError("An edit of generated tokens needs a value that does not depend on the position.")
-    generators = [generator_for(f"{seed} {p.id}") for p in prompts]
+    generators = [generator_for(name) for name in seed_names(prompts, seed)]
     made: list[Tokens] = [()] * len(prompts)
     owners, going = [object() for _ in prompts], list(range(len(prompts)))
-    end_token = None if adapter.tokenizer is None else adapter.tokenizer.eos_token_id
+    end_tokens = adapter.end_tokens
+    if end_tokens is None:
+        end_tokens = () if adapter.tokenizer is None else (adapter.tokenizer.eos_token_id,)
     for _ in range(max_tokens):
         ends = [len(prompt.tokens) + len(tokens) for prompt, tokens in zip(prompts, made, strict=True)]
         places: dict[str, At] = {
@@ -61,10 +65,13 @@ def generate(
         logits = model.unembed(final).cpu()
         for e, row, token in zip(list(going), logits, logits.numpy().argmax(-1).tolist(), strict=True):
             if temperature:
-                token = int(torch.multinomial((row / temperature).softmax(-1), 1, generator=generators[e]))
+                # With the largest logit at 0, and in float64, no temperature is too small.
+                chances = ((row - row.max()).double() / temperature).softmax(-1).float()
+                token = int(torch.multinomial(chances, 1, generator=generators[e]))
             made[e] += (token,)
-            if token == end_token or (stop and stop in model.decode(made[e])):
+            if token in end_tokens or (stop and stop in model.decode(made[e], continuing=True)):
                 going.remove(e)
         if not going:
             break
-    return [Generation(prompt, tokens, model.decode(tokens)) for prompt, tokens in zip(prompts, made, strict=True)]
+    texts = [model.decode(tokens, continuing=True) for tokens in made]
+    return [Generation(*parts) for parts in zip(prompts, made, texts, strict=True)]

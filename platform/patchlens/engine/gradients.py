@@ -14,11 +14,12 @@ from torch import Tensor
 from patchlens.contracts.metric import Metric
 from patchlens.engine.compiler import compile_plan, layers_of
 from patchlens.engine.edits import Edit
-from patchlens.engine.executor import Executor
+from patchlens.engine.executor import Executor, overflowed
 from patchlens.engine.plain import grouped, prepare_pass
-from patchlens.engine.prompts import Prompt
-from patchlens.engine.scoring import answer_read, score
+from patchlens.engine.plan import Plan
+from patchlens.engine.scoring import Scoring, as_scored, score, scorings
 from patchlens.engine.tap import Finished, Key
+from patchlens.engine.text.prompts import Prompt
 from patchlens.errors import PatchlensError
 
 if TYPE_CHECKING:
@@ -49,25 +50,42 @@ def trace(
     edits: Sequence[Edit],
 ) -> Iterator[Trace]:
     adapter = executor.adapter
-    read, more = answer_read(model, prompts, metric)
+    scoring, *others = scorings(as_scored(model, prompts, metric), metric)
+    if others:
+        raise PatchlensError(f"Here the metric {metric.name} takes several passes, so it cannot be traced.")
+    read, more = scoring.read(model, prompts)
     whole = compile_plan(adapter, prompts, edits, (), [read], more=more, seed=model.seed)
     keys = [(site, layer) for site in sites for layer in layers_of(adapter, site)]
-    for group in grouped((len(prompt.tokens), len(tokens)) for prompt, tokens in zip(prompts, more, strict=True)):
+    for group in grouped(zip(map(len, whole.tokens), map(len, more), map(len, scoring.steps), strict=True)):
         step = max(1, _TRACED_TOKENS // len(whole.tokens[group[0]]))
         for start in range(0, len(group), step):
             examples = group[start : start + step]
-            plan, base = executor.with_values(whole.select(examples)), np.array([-1])
-            tokens, table, tap = prepare_pass(adapter, plan, range(len(examples)), base)
-            final = "resid_post", adapter.n_layers - 1
-            tap.watched = dict.fromkeys([*keys, final])
-            tap.add_reads(plan, range(len(examples)), table, plan.outputs(adapter), base)
-            tap.stop_early = True
-            with torch.enable_grad():
-                with adapter.active(), suppress(Finished):
-                    adapter.forward(tokens, tap)
-                seen = {key: x for key, x in tap.watched.items() if x is not None}
-                value = score(model, plan.prompts, metric, seen[final][:, None, -plan.reads[0].width :].float())[:, 0]
-                if not value.requires_grad:
-                    raise PatchlensError(f"The metric {metric.name} has no gradient. Use another, such as logprob.")
-                found = torch.autograd.grad(value.sum(), list(seen.values()), retain_graph=True, materialize_grads=True)
-            yield Trace(examples, value.detach(), seen, dict(zip(seen, found, strict=True)))
+            with model.in_use():
+                traced = _one_pass(model, executor, whole.select(examples), scoring.select(examples), keys, metric)
+            yield Trace(examples, *traced)
+
+
+def _one_pass(
+    model: Model, executor: Executor, plan: Plan, scoring: Scoring, keys: Sequence[Key], metric: Metric
+) -> tuple[Tensor, dict[Key, Tensor], dict[Key, Tensor]]:
+    """The metric, the activations and their gradients, for prompts of one length."""
+    adapter, examples, base = executor.adapter, range(len(plan.prompts)), np.array([-1])
+    plan, final = executor.with_values(plan), ("resid_post", adapter.n_layers - 1)
+    tokens, table, tap = prepare_pass(adapter, plan, examples, base)
+    tap.watched = dict.fromkeys([*keys, final])
+    tap.add_reads(plan, examples, table, plan.outputs(adapter), base)
+    tap.stop_early = True
+    with torch.enable_grad():
+        with adapter.active(), suppress(Finished):
+            adapter.forward(tokens, tap)
+        seen = {key: x for key, x in tap.watched.items() if x is not None}
+        value = score(model, scoring, metric, seen[final][:, None, -plan.reads[0].width :].float())[:, 0]
+        if not value.requires_grad:
+            raise PatchlensError(f"The metric {metric.name} has no gradient. Use another, such as logprob.")
+        found = torch.autograd.grad(value.sum(), list(seen.values()), retain_graph=True, materialize_grads=True)
+    sums = torch.stack(
+        [x.detach().flatten(1).sum(1, dtype=torch.float32).to(adapter.device) for x in (seen[final], *found)]
+    )
+    if spoiled := (~sums.isfinite().all(0)).nonzero().flatten().tolist():
+        raise overflowed([plan.prompts[e].id for e in spoiled], adapter.dtype)
+    return value.detach(), seen, dict(zip(seen, found, strict=True))

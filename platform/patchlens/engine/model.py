@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from patchlens.contracts.adapter import Adapter, Site
 from patchlens.contracts.metric import Metric
-from patchlens.contracts.task import Example
 from patchlens.engine.compiler import compile_plan, layers_of, site_of
-from patchlens.engine.edits import Activations, At, Edit, Read, Sweep, Variant
-from patchlens.engine.encoder import Encoder
+from patchlens.engine.edits import Activations, At, Edit, Read, Sweep, Variant, edits_of
 from patchlens.engine.executor import Executor
 from patchlens.engine.generation import Generation, generate
 from patchlens.engine.gradients import Trace, trace
 from patchlens.engine.lens import Lens
-from patchlens.engine.prompts import Prompt, Tokens
-from patchlens.engine.scoring import answer_read, score
+from patchlens.engine.reading import gather
+from patchlens.engine.scoring import as_scored, likelihoods, sweep
+from patchlens.engine.text.encoder import Encoder
+from patchlens.engine.text.inputs import Inputs, listed
+from patchlens.engine.text.prompts import Prompt, Tokens
+from patchlens.engine.text.spelling import check_joins
 from patchlens.errors import PatchlensError, unknown
 
-Input = str | Example | Prompt
-Inputs = Input | Iterable[Input | Sequence[int]]
 MAX_CELLS = 50_000_000
+# A pass puts hooks on the modules, so threads take turns. The key is a module that every wrapper of a model shares.
+_turns: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
 class Model:
@@ -35,12 +39,12 @@ class Model:
     def __init__(self, adapter: Adapter, metrics: Mapping[str, Metric] | None = None) -> None:
         self.adapter, self.metrics = adapter, dict(metrics or {})
         self.seed = 0  # Of the generators that edit functions get.
-        self._encoder, self._lens = Encoder(adapter), Lens(adapter)
+        self.encoder, self._lens = Encoder(adapter), Lens(adapter)
         self.executor = Executor(adapter, self.unembed)
         self._sharing, self._state = 0, object()
         self._parameters = list(adapter.module.parameters())
         self._hook_tables = [t for m in adapter.module.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
-        self._token_text = cache(lambda token: self.decode([token]))
+        self._turn = _turns.setdefault(adapter.final_norm, threading.RLock())
 
     def __repr__(self) -> str:
         kind, engine = type(self.adapter.module).__name__, "replay" if self.adapter.replay_limit else "plain"
@@ -70,9 +74,9 @@ class Model:
     def site(self, name: str) -> Site:
         return site_of(self.adapter, name)
 
-    def layers(self, site: str, chosen: Sequence[int] | None = None) -> list[int]:
+    def layers(self, site: str, chosen: int | Sequence[int] | None = None) -> list[int]:
         """The layers at which a site exists, or the `chosen` ones after a check."""
-        return layers_of(self.adapter, site, chosen or None)
+        return (chosen is not None and layers_of(self.adapter, site, chosen)) or layers_of(self.adapter, site)
 
     def weight(self, name: str) -> Tensor:
         """A weight by its name in the underlying model. `W_E` and `W_U` have one row per token."""
@@ -81,45 +85,70 @@ class Model:
             raise unknown("weight", name, weights)
         return weights[name].detach()
 
-    def tokenize(self, inputs: Inputs) -> list[Prompt]:
-        """Prompts from text, examples or lists of token ids."""
-        return [
-            item
-            if isinstance(item, Prompt)
-            else self._encoder.encode(item if isinstance(item, Example) else Example(str(i), item))
-            for i, item in enumerate([inputs] if isinstance(inputs, Input) else inputs)
-        ]
+    def tokenize(self, inputs: Inputs, *, answers: bool = True) -> list[Prompt]:
+        """Prompts from text, examples, dicts or lists of token ids. Without `answers`, each is just as it was typed."""
+        with self._turn:
+            prompts = [self._prompt(item, answers) for item in listed(inputs)]
+            if guessed := [prompt for prompt in prompts if prompt._join_is_guessed]:
+                check_joins(self.encoder, guessed, lambda texts, starts: likelihoods(self, texts, starts))
+        return prompts
 
-    def decode(self, tokens: Iterable[int]) -> str:
+    def _prompt(self, item: Any, answers: bool) -> Prompt:
+        if not isinstance(item, Prompt):
+            return self.encoder.encode(item, answers)
+        is_as_wanted = answers or not (item.right_answers or item.completion_tokens)
+        return item if is_as_wanted else self.encoder.encode(item.example, answers=False)
+
+    def as_scored(self, prompts: Inputs, metric: str | Metric) -> list[Prompt]:
+        """The prompts up to the token that a metric is first read at: `contrasted`, if it compares the two answers."""
+        return as_scored(self, self.tokenize(prompts), self.metric(metric))
+
+    def decode(self, tokens: Iterable[int], *, continuing: bool = False) -> str:
+        """The text of some tokens. If they are `continuing` a text, no tokenizer drops their leading space."""
         if self.adapter.tokenizer is None:
             return " ".join(map(str, tokens))
-        return str(self.adapter.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+        vocabulary = self.encoder.vocabulary
+        return vocabulary.decode_continuation(tokens) if continuing else vocabulary.decode(tokens)
 
     def token_texts(self, tokens: Iterable[int]) -> list[str]:
-        return [self._token_text(int(token)) for token in tokens]
+        """What each token adds to a text, its leading space included. Parts of a character are written as bytes."""
+        text_of = str if self.adapter.tokenizer is None else self.encoder.vocabulary.token_text
+        return [text_of(int(token)) for token in tokens]
 
-    def each(self, edit: Edit, layers: Sequence[int] | None = None) -> list[Edit]:
+    def each(self, edit: Edit, layers: int | Sequence[int] | None = None) -> list[Edit]:
         """One edit for every layer and every head or neuron that `edit` covers: the variants of a sweep."""
-        site = self.site(edit.site)
-        units: list[dict[str, int]] = [{}]
-        if site.unit and edit.head is None and edit.neuron is None:
-            units = [{site.unit: index} for index in range(site.shape[0])]
-        chosen = self.layers(edit.site, layers if edit.layer is None else [edit.layer])
-        return [replace(edit, layer=layer, **unit) for layer in chosen for unit in units]  # type: ignore[arg-type]
+        site, chosen = self.site(edit.site), self.layers(edit.site, layers)
+        named = edit.head if edit.head is not None else edit.neuron
+        covered = edit.units if edit.units is not None else [(edit.layer, named)]
+        places: dict[tuple[int, int | None], None] = {}
+        for layer, index in covered:
+            indices = range(site.shape[0]) if site.unit and index is None else [index]
+            own = chosen if layer is None else [one for one in self.layers(edit.site, [layer]) if one in chosen]
+            places |= dict.fromkeys((one, unit) for one in own for unit in indices)
+        kind = "neuron" if edit.neuron is not None else "head" if edit.head is not None else site.unit or "head"
+        return [replace(edit, layer=layer, units=None, **{kind: index}) for layer, index in places]  # type: ignore[arg-type]
 
     @contextmanager
     def sharing(self) -> Iterator[None]:
         """Within this block, text that one call computed is not computed again by the next. A run is one such block."""
-        state = [(p.data_ptr(), p._version) for p in self._parameters], [(*h,) for h in self._hook_tables]
-        if state != self._state:  # A weight or a hook has changed.
-            self._forget()
-        self._sharing, self._state = self._sharing + 1, state
+        with self._turn:
+            state = [(p.data_ptr(), p._version) for p in self._parameters], [(*h,) for h in self._hook_tables]
+            if state != self._state:  # A weight or a hook has changed.
+                self._forget()
+            self._sharing, self._state = self._sharing + 1, state
         try:
             yield
         finally:
-            self._sharing -= 1
-            if not self._sharing:
-                self._forget()
+            with self._turn:
+                self._sharing -= 1
+                if not self._sharing:
+                    self._forget()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Held for one call. No other thread runs the model meanwhile."""
+        with self._turn, self.sharing():
+            yield
 
     def _forget(self) -> None:
         self.executor.pool = None
@@ -130,7 +159,7 @@ class Model:
         prompts: Inputs,
         site: str,
         at: At = "last",
-        layers: Sequence[int] | None = None,
+        layers: int | Sequence[int] | None = None,
         edits: Sequence[Edit] = (),
     ) -> Activations:
         """One site's activations, after any edits to it."""
@@ -158,23 +187,8 @@ class Model:
     ) -> list[list[Activations]]:
         """The reads under the base edits alone, and then under each variant."""
         plan = compile_plan(self.adapter, self.tokenize(prompts), base, variants, reads, more=more, seed=self.seed)
-        whole: list[Tensor] = []
-        with self.sharing():
-            for examples, chosen, outputs in self.executor.blocks(plan):
-                if (len(examples), len(chosen)) == (len(plan.prompts), len(variants)):
-                    whole = outputs
-                    continue
-                whole = whole or plan.outputs(self.adapter)
-                for kept, output in zip(whole, outputs, strict=True):
-                    place = kept[examples.start : examples.stop, :, :, kept.shape[3] - output.shape[3] :]
-                    place[..., : output.shape[-1]][:, [0, *(v + 1 for v in chosen)]] = output
-        return [
-            [
-                Activations(x[:, v], read.site, read.layers, read.positions)
-                for read, x in zip(plan.reads, whole, strict=True)
-            ]
-            for v in range(1 + len(variants))
-        ]
+        with self.in_use():
+            return gather(self.executor, plan)
 
     def logits(self, prompts: Inputs, edits: Sequence[Edit] = ()) -> Tensor:
         """[example, vocabulary], at the last token."""
@@ -194,22 +208,17 @@ class Model:
     ) -> Sweep:
         """The metric under each variant: one edit or a list of them, applied after the base edits."""
         prompts, metric = self.tokenize(prompts), self.metric(metric)
+        variants = [variants] if isinstance(variants, Edit) else list(variants)
         check_cells(len(prompts) * len(variants))
-        read, more = answer_read(self, prompts, metric)
-        plan = compile_plan(self.adapter, prompts, base, variants, [read], more=more, seed=self.seed)
-        values = torch.zeros(len(prompts), 1 + len(variants), device=self.device)
-        with self.sharing(), torch.no_grad():
-            if variants:  # A metric that cannot be computed should say so before the work is done.
-                score(self, prompts[:1], metric, plan.select([0], range(0)).outputs(self.adapter)[0][:, :, 0])
-            for examples, chosen, (final,) in self.executor.blocks(plan):
-                part = slice(examples.start, examples.stop)
-                values[part, [0, *(v + 1 for v in chosen)]] = score(self, prompts[part], metric, final[:, :, 0])
+        with self.in_use(), torch.no_grad():
+            values = sweep(self, prompts, edits_of(base), variants, metric)
         return Sweep(values[:, 1:], values[:, 0], prompts, variants)
 
     def trace(
         self, prompts: Inputs, sites: Sequence[str], metric: str | Metric, edits: Sequence[Edit] = ()
     ) -> Iterator[Trace]:
         """Activations at every layer and position of some sites, with the metric's gradients, a batch at a time."""
+        sites = [sites] if isinstance(sites, str) else sites
         return trace(self, self.executor, self.tokenize(prompts), sites, self.metric(metric), edits)
 
     def generate(
@@ -223,24 +232,27 @@ class Model:
         stop: str | None = None,
     ) -> list[Generation]:
         """Continue each prompt: greedily, or by seeded sampling. Edits may be at `prompt`, `generated` or `all`."""
-        with self.sharing():
-            return generate(self, self.executor, self.tokenize(prompts), max_tokens, edits, temperature, seed, stop)
+        given = [item if isinstance(item, Prompt) else self.encoder.encode(item, False) for item in listed(prompts)]
+        with self.in_use():
+            return generate(self, self.executor, given, max_tokens, edits_of(edits), temperature, seed, stop)
 
     def normalize(self, x: Tensor, like: Tensor | None = None) -> Tensor:
         """The final norm. With `like`, its linear part at the scale of that residual, so that parts add up."""
-        return self._lens.normalize(x, like)
+        with self._turn:
+            return self._lens.normalize(x, like)
 
     def unembed(self, x: Tensor, tokens: Tensor | slice = slice(None), *, norm: bool = True) -> Tensor:
         """[..., d_model] to logits: all, a slice, or those of `tokens` [..., k], which broadcast against `x`."""
-        try:
-            return self._lens.project(self.normalize(x) if norm else x, tokens)
-        finally:
-            if not self._sharing:
-                self._lens.forget()
+        with self._turn:
+            try:
+                return self._lens.project(self.normalize(x) if norm else x, tokens)
+            finally:
+                if not self._sharing:
+                    self._lens.forget()
 
     def top_among(self, x: Tensor, tokens: Tensor, *, norm: bool = True) -> Tensor:
         """Each [..., d_model] vector's top token if among its [..., k] tokens, else -1. Cheaper than `unembed`."""
-        with self.sharing():
+        with self.in_use():
             return self._lens.top_among(self.normalize(x) if norm else x, tokens)
 
 

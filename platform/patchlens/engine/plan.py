@@ -13,7 +13,7 @@ from torch import Tensor
 
 from patchlens.contracts.adapter import Adapter
 from patchlens.engine.edits import Activations
-from patchlens.engine.prompts import Prompt, Tokens, common_prefix
+from patchlens.engine.text.prompts import Prompt, Tokens, common_prefix
 
 Ints = np.ndarray[Any, np.dtype[np.int64]]
 Positions = Sequence[Sequence[int]]
@@ -53,6 +53,7 @@ class Patch:
     add: bool
     targets: Ints
     first: Ints  # For each example, the first position at which it can change anything.
+    draw: int = 0  # For a function: how many others were given before it at the same place.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Plan:
     patches: Sequence[Patch]
     n_variants: int
     reads: Sequence[Lookup]
-    seed: int = 0
+    seeds: Sequence[str] = ()  # One per example, for the generators that functions get.
     # While generating: one key per example, under which its edited tokens are kept from step to step.
     steps: Sequence[object] | None = None
 
@@ -90,7 +91,8 @@ class Plan:
         reads = [replace(read, positions=pick(read.positions)) for read in self.reads]
         steps = self.steps and pick(self.steps)
         base = [narrow(patch) for patch in self.base]
-        return Plan(pick(self.prompts), pick(self.tokens), base, patches, len(variants), reads, self.seed, steps)
+        seeds = self.seeds and pick(self.seeds)
+        return Plan(pick(self.prompts), pick(self.tokens), base, patches, len(variants), reads, seeds, steps)
 
     def first_base_edit(self) -> Ints:
         return _earliest(self.base, len(self.prompts))
@@ -125,7 +127,8 @@ class Plan:
 
         count = len(self.prompts)
         base = [postpone(patch, _earliest([], count)) for patch in self.base]
-        patches = [postpone(patch, _earliest(base, count)) for patch in self.patches]
+        changed = _earliest(base, count)
+        patches = [postpone(patch, changed) for patch in self.patches]
         start = _earliest([*base, *patches], count).tolist()
         return replace(self, base=[shorten(p) for p in base], patches=[shorten(p) for p in patches])
 

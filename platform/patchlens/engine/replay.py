@@ -16,6 +16,7 @@ from patchlens.engine.attention import TrieAttention, VariantAttention
 from patchlens.engine.plain import grouped
 from patchlens.engine.plan import NEVER, Ints, Plan
 from patchlens.engine.pool import Pool
+from patchlens.engine.precision import is_half
 from patchlens.engine.tap import Tap
 
 
@@ -52,6 +53,10 @@ class Replay:
         self.ends = np.array([max(max(at, default=-1) for at in own) + 1 for own in zip(*needed, strict=True)])
         self.private_from = plan.first_base_edit()
         self.jobs = self._jobs()
+        # In half precision, other kernels would give a variant an effect even if its edits changed nothing.
+        self.moved: Tensor | None = None
+        if plan.n_variants and is_half(adapter.dtype):
+            self.moved = torch.zeros(len(plan.prompts), plan.n_variants, dtype=torch.long, device=adapter.device)
 
     def run(self) -> list[Tensor]:
         for examples, paths, needed in self._batches():
@@ -63,6 +68,9 @@ class Replay:
             if not self.plan.steps:
                 private = [path[self.private_from[e] :] for e, path in zip(examples, paths, strict=True)]
                 self.pool.release(np.concatenate(private).tolist())
+        for output in self.outputs if self.moved is not None else ():
+            has_moved = self.moved.bool().view(*self.moved.shape, *[1] * (output.ndim - 2))  # type: ignore[union-attr]
+            output[:, 1:] = output[:, 1:].where(has_moved, output[:, :1])
         return self.outputs
 
     def _jobs(self) -> list[_Job]:
@@ -124,6 +132,8 @@ class Replay:
         tap = Tap(self.adapter, len(needed))
         is_private = np.arange(paths.shape[1]) >= self.private_from[examples, None]
         tap.add_edits(plan, examples, np.where(is_private, table, -1))
+        if self.moved is not None:
+            tap.add_comparisons(plan, examples, table, self.moved)
         tap.add_reads(plan, examples, table, self.outputs, np.array([-1]))
         attend = TrieAttention(self.pool, tap, paths, owners, positions, device, self.keys)
         tokens = torch.tensor([plan.tokens[examples[i]][p] for i, p in needed.values()], device=device)
@@ -162,7 +172,7 @@ class Replay:
         np.put_along_axis(table, at, np.arange(stride).reshape(at.shape), 1)
 
         tap = Tap(self.adapter, stride)
-        tap.add_edits(plan, examples, table, variants)
+        tap.add_edits(plan, examples, table, variants, self.moved)
         tap.add_reads(plan, examples, table, self.outputs, variants)
         attend = VariantAttention(self.pool, tap, base.paths[group], ends, suffix, device, self.keys)
         positions = torch.as_tensor(at.ravel()).to(device).repeat(len(variants))

@@ -6,20 +6,20 @@ variant's rows, with -1 where the pass does not compute it. Both executors use t
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from patchlens.contracts.adapter import Adapter
-from patchlens.engine.edits import Activations, EditContext
+from patchlens.engine.edits import Activations
 from patchlens.engine.plan import WHOLE, Ints, Patch, Plan, Positions
-from patchlens.errors import PatchlensError
+from patchlens.engine.writes import Place, call, compare, write
 
 Key = tuple[str, int]
 
@@ -72,31 +72,52 @@ class Tap:
         if self.stop_early and not self._reads:
             raise Finished
 
-    def add_edits(self, plan: Plan, examples: Sequence[int], table: Ints, variants: Ints | None = None) -> None:
-        """Apply the base edits to every variant in the pass, and then each of `variants` its own."""
-        local = np.full(plan.n_variants, -1)
+    def add_edits(
+        self,
+        plan: Plan,
+        examples: Sequence[int],
+        table: Ints,
+        variants: Ints | None = None,
+        moved: Tensor | None = None,
+    ) -> None:
+        """Apply the base edits to every variant in the pass, and then each of `variants` its own.
+
+        `moved`, [example, variant], counts where a variant's function returned something other than it got.
+        """
+        slots = np.full(plan.n_variants, -1)
         if variants is not None:
-            local[variants[variants >= 0]] = np.flatnonzero(variants >= 0)
+            slots[variants[variants >= 0]] = np.flatnonzero(variants >= 0)
         for number, patch in enumerate((*plan.base, *plan.patches)):
-            is_base = number < len(plan.base)
-            targets = patch.targets
+            is_base, targets = number < len(plan.base), patch.targets
             if not is_base:
-                targets = np.column_stack([local[targets[:, 0]], targets[:, 1:]])
+                targets = np.column_stack([slots[targets[:, 0]], targets[:, 1:]])
                 targets = targets[targets[:, 0] >= 0]
-            if not len(targets) or not (cells := _cells(patch.positions, examples, table)).size:
-                continue
-            on_device = (
-                torch.as_tensor(cells).to(self._adapter.device),
-                torch.as_tensor(targets).to(self._adapter.device),
-            )
-            layers, starts = np.unique(targets[:, 1], return_index=True)
-            for layer, lo, hi in zip(layers.tolist(), starts, [*starts[1:], len(targets)], strict=True):
+            for place in self._places(patch, targets, examples, table, is_base):
                 if isinstance(patch.value, Activations):
-                    whole = bool(targets[lo, 2] == WHOLE)
-                    edit = partial(_write, patch, layer, on_device[0], on_device[1][lo:hi], is_base, whole)
+                    self._edits[patch.site, place.layer].append(partial(write, place))
                 else:
-                    edit = partial(_call, plan, patch, layer, cells, targets[lo:hi], is_base)
-                self._edits[patch.site, layer].append(edit)
+                    note = None if moved is None or is_base else partial(_note, moved, variants)
+                    self._edits[patch.site, place.layer].append(partial(call, plan, place, note))
+
+    def add_comparisons(self, plan: Plan, examples: Sequence[int], table: Ints, moved: Tensor) -> None:
+        """In a pass of the base run: count in `moved`, [example, variant], where a variant would write a new value."""
+        for patch in plan.patches:
+            if isinstance(patch.value, Activations):
+                for place in self._places(patch, patch.targets, examples, table, is_base=False):
+                    self._edits[patch.site, place.layer].append(partial(compare, place, moved))
+
+    def _places(self, patch: Patch, targets: Ints, examples: Sequence[int], table: Ints, is_base: bool) -> list[Place]:
+        """The part of a patch that falls in this pass, layer by layer."""
+        if not len(targets) or not (cells := _cells(patch.positions, examples, table)).size:
+            return []
+        is_whole = bool(targets[0, 2] == WHOLE)
+        layers, starts = np.unique(targets[:, 1], return_index=True)
+        device = "cpu" if callable(patch.value) else self._adapter.device
+        on_device, parts = torch.as_tensor(cells).to(device), torch.as_tensor(targets).to(device)
+        return [
+            Place(patch, layer, on_device, parts[start:end], is_base, is_whole)
+            for layer, start, end in zip(layers.tolist(), starts, [*starts[1:], len(targets)], strict=True)
+        ]
 
     def add_reads(
         self, plan: Plan, examples: Sequence[int], table: Ints, outputs: Sequence[Tensor], variants: Ints
@@ -110,9 +131,8 @@ class Tap:
                     self._reads[read.site, layer].append((output[:, :, i], on_device, slots))
 
 
-def generator_for(name: str) -> torch.Generator:
-    """A generator whose seed depends on the name alone, in any process."""
-    return torch.Generator().manual_seed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:7]))
+def _note(moved: Tensor, variants: Any, example: int, slot: int, differs: Tensor) -> None:
+    moved[example, int(variants[slot])] += differs.to(moved.device)
 
 
 def _cells(positions: Positions, examples: Sequence[int], table: Ints) -> Ints:
@@ -123,37 +143,3 @@ def _cells(positions: Positions, examples: Sequence[int], table: Ints) -> Ints:
     slots = np.arange(len(at)) - counts.cumsum()[which]
     rows = np.where(at < table.shape[1], table[which, np.minimum(at, table.shape[1] - 1)], -1)
     return np.stack([np.asarray(examples)[which], slots, rows, at])[:, rows >= 0]
-
-
-def _write(patch: Patch, layer: int, cells: Tensor, targets: Tensor, is_base: bool, whole: bool, x: Tensor) -> None:
-    examples, places, rows, _ = cells.to(x.device)
-    variants, _, units = targets.to(x.device).T
-    value = patch.value.values[:, patch.value.layers.index(layer)].to(x.device)
-    value = value[examples % len(value), places % value.shape[1]]
-    if patch.site == "pattern" and (value.shape[-1] > 1 or patch.value.positions):
-        value = torch.nn.functional.pad(value, (0, x.shape[-1] - value.shape[-1]))
-    value = value.expand(-1, *x.shape[2:])
-    who: slice | Tensor = slice(None) if is_base else variants[:, None]
-    index = (who, rows) if whole else (who, rows, units[:, None])
-    if not whole:
-        value = value[:, units].transpose(0, 1)
-    x[index] = (x[index] + value if patch.add else value).to(x.dtype)
-
-
-def _call(plan: Plan, patch: Patch, layer: int, cells: Ints, targets: Ints, is_base: bool, x: Tensor) -> None:
-    # While generating, earlier tokens are not seen again, so the function gets one token at a time.
-    groups = np.arange(cells.shape[1]) if plan.steps else cells[0]
-    for group in np.unique(groups):
-        examples, _, rows, positions = cells[:, groups == group]
-        prompt, length = plan.prompts[examples[0]], len(plan.tokens[examples[0]])
-        view = x[..., :length] if patch.site == "pattern" else x
-        for variant, _, unit in targets.tolist():
-            name = repr((plan.seed, prompt.id, patch.site, layer, unit, int(positions[0])))
-            for v in range(len(x)) if is_base else [variant]:
-                index = (v, torch.as_tensor(rows), *([] if unit == WHOLE else [unit]))
-                context = EditContext(prompt, patch.site, layer, positions.tolist(), generator_for(name))
-                old = view[index]
-                new = patch.value(old.to(torch.float32, copy=True), context)
-                if not isinstance(new, Tensor) or new.shape != old.shape:
-                    raise PatchlensError(f"An edit's function must return a tensor of the shape {list(old.shape)}.")
-                view[index] = (old + new.to(x.device) if patch.add else new).to(x)

@@ -14,7 +14,7 @@ from patchlens.contracts.method import Method, Producer, Results
 from patchlens.contracts.rows import Row, Rows, Saved
 from patchlens.contracts.task import Example, Task
 from patchlens.engine.model import Model
-from patchlens.engine.prompts import Prompt
+from patchlens.engine.text.prompts import Prompt
 from patchlens.errors import PatchlensError
 
 
@@ -67,16 +67,26 @@ def split(examples: Sequence[Example], size: int) -> list[list[Example]]:
 
 def compute(method: Method, model: Model | None, examples: Sequence[Example | Prompt]) -> Outcome:
     started = time.perf_counter()
-    prompts = model.tokenize(examples) if model else [Prompt(cast(Example, example)) for example in examples]
-    if model and prompts and method.correct_only:
-        right = model.score(prompts, "accuracy").tolist()
-        prompts = [prompt for prompt, is_right in zip(prompts, right, strict=True) if is_right]
+    prompts = _usable(method, model, examples) if model else [Prompt(cast(Example, example)) for example in examples]
     outcome = collect(method, method.run(cast(Model, model), prompts) if prompts or not examples else ())
     if prompts:
         outcome.rows.append(_columns(ExampleRow, [_example_row(prompt, model) for prompt in prompts]))
     outcome.audit_error = model.executor.audit.error if model else None
     outcome.seconds = time.perf_counter() - started
     return outcome
+
+
+def _usable(method: Method, model: Model, examples: Sequence[Example | Prompt]) -> list[Prompt]:
+    if method.correct_only and examples:
+        prompts = model.tokenize(examples)
+        right = model.score(prompts, "accuracy").tolist()
+        examples = [prompt for prompt, is_right in zip(prompts, right, strict=True) if is_right]
+    prompts = method.prompts_for(model, examples)
+    return [prompt for prompt in prompts if is_equal_pair(prompt)] if method.skip_unequal else prompts
+
+
+def is_equal_pair(prompt: Prompt) -> bool:
+    return len(prompt.tokens) == len(prompt.corrupt.tokens)
 
 
 def collect(producer: Producer, results: Results | None) -> Outcome:
@@ -107,8 +117,8 @@ def _example_row(prompt: Prompt, model: Model | None) -> dict[str, object]:
     return {
         "example_id": example.id,
         "prompt": example.prompt if isinstance(example.prompt, str) else None,
-        "answer": None if example.answer is None else str(example.answer),
-        "wrong_answer": None if wrong is None else str(wrong),
+        "answer": _answer_text(example.answer),
+        "wrong_answer": _answer_text(wrong),
         "subset": example.subset,
         "problem": example.problem,
         "tags": json.dumps(dict(example.tags), default=str),
@@ -118,3 +128,9 @@ def _example_row(prompt: Prompt, model: Model | None) -> dict[str, object]:
         "corrupt_ids": corrupt and corrupt.tokens,
         "spans": json.dumps(dict(prompt.spans)),
     }
+
+
+def _answer_text(answer: object) -> str | None:
+    if isinstance(answer, list | tuple):
+        return _answer_text(answer[0]) if len(answer) == 1 else json.dumps(answer, ensure_ascii=False, default=int)
+    return None if answer is None else str(answer)

@@ -8,9 +8,11 @@ from typing import Any, cast
 from patchlens.contracts.method import Context, Method
 from patchlens.contracts.task import Example, Task
 from patchlens.engine.model import Model
-from patchlens.engine.prompts import Prompt
+from patchlens.engine.text.prompts import Prompt, UnequalPair
+from patchlens.errors import PatchlensError
 from patchlens.host import chunks
 from patchlens.host.loading import ModelRequest
+from patchlens.host.progress import say
 
 # Calls a method of the stored run, `sql` or `tensor`, with one argument.
 Ask = Callable[[str, str], Any]
@@ -29,9 +31,10 @@ class Job:
         if self.request is None:
             return {}
         model = self.request.shared_model()
+        self._check_fit(model)
         room = _TOKENS_KEPT
         for example in examples:
-            (prompt,) = model.tokenize(example)
+            prompt = model.encoder.encode(example)
             if (room := room - len(prompt.tokens)) >= 0:
                 self._checked[example.id] = prompt
         model.seed = self.method.seed
@@ -45,12 +48,44 @@ class Job:
     def compute(self, todo: Mapping[int, Sequence[Example]]) -> Iterator[tuple[int, chunks.Outcome]]:
         for number, examples in todo.items():
             inputs = [self._checked.pop(example.id, example) for example in examples]
-            yield number, chunks.compute(self.method, self._model, inputs)
+            try:
+                outcome = chunks.compute(self.method, self._model, inputs)
+            except UnequalPair as error:
+                raise PatchlensError(f"{error}{self._count_unequal()}") from None
+            yield number, outcome
 
     def finish(self, examples: Sequence[Example], ask: Ask) -> chunks.Outcome:
+        self._count_left_out(len(examples), ask)
         outcome = chunks.collect(self.method, self.method.finish(self._context(examples, ask)))
         outcome.audit_error = self._model.executor.audit.error if self._model else None
         return outcome
+
+    def _check_fit(self, model: Model) -> None:
+        """A toy model's ids mean nothing in a task of another size, even where they lie in its vocabulary."""
+        made_for, given = model.adapter.dimensions, self.task.dimensions() if self.task else None
+        if self.task and made_for and given and tuple(made_for) != tuple(given):
+            raise PatchlensError(
+                f"The model was trained on a task with the input vocabulary, output vocabulary and context "
+                f"{tuple(made_for)}, but {self.task.name} has {tuple(given)}. Use the task options of its training."
+            )
+
+    def _count_unequal(self) -> str:
+        assert self.task and self._model
+        pairs = [example for example in self.task.examples() if example.corrupt_prompt is not None or example.swaps]
+        count = sum(not chunks.is_equal_pair(self._model.encoder.encode(example)) for example in pairs)
+        return (
+            f" {count} of {len(pairs)} pairs differ in length: -P skip_unequal=true leaves them out." if count else ""
+        )
+
+    def _count_left_out(self, given: int, ask: Ask) -> None:
+        filters = " and ".join(name for name in ("correct_only", "skip_unequal") if getattr(self.method, name))
+        if not filters or not given:
+            return
+        used = ask("sql", "SELECT count(*) FROM examples WHERE run_id = $run").item()
+        if not used:
+            raise PatchlensError(f"With {filters}, none of the {given} examples is left.")
+        if used < given:
+            say(f"{self.method.name}: {filters} left out {given - used} of {given} examples.")
 
     @property
     def _model(self) -> Model | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from patchlens.contracts.task import Example, Span, Spans
-from patchlens.engine.prompts import common_prefix
+from patchlens.engine.text.prompts import common_prefix
 
 
 def ranges_of(value: Any) -> Sequence[Span]:
