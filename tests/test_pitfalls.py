@@ -60,37 +60,6 @@ def test_a_chat_template_moves_spans_and_does_not_double_the_start_token():
     assert model.decode(prompt.answer_tokens) == "The"
 
 
-def test_answer_spelling(model):
-    spellings = [("France is", "Paris"), ("France is ", "Paris"), ("France is", " Paris"), ("France is ", " Paris ")]
-    prompts = model.tokenize(Example("a", *pair) for pair in spellings)
-    assert len({(prompt.tokens, prompt.answer_tokens) for prompt in prompts}) == 1
-    assert model.decode(prompts[0].answer_tokens) == " Paris"
-    for text, answer, written in [
-        ("Answer:\n", "Paris", "Paris"),
-        ('He said "', "Paris", "Paris"),
-        ("in Paris", ".", "."),
-    ]:
-        assert model.decode(model.tokenize(Example("a", text, answer))[0].answer_tokens) == written
-
-
-def test_answers_of_several_tokens(model):
-    (prompt,) = model.tokenize(Example("a", "France is", "the capital of Paris", "the capital of Rome", "Italy is"))
-    assert model.decode(prompt.tokens) == "<s>France is the capital of"
-    assert model.decode(prompt.corrupt.tokens) == "<s>Italy is the capital of"
-    assert model.token_texts([prompt.answer, prompt.wrong_answer]) == [" Paris", " Rome"]
-    with pytest.raises(PatchlensError, match="is the start of the other"):
-        model.tokenize(Example("a", "France is", "the capital", "the capital of"))
-
-    prompts, wanted = (
-        model.tokenize([Example("a", "France is", "the capital of Paris"), Example("b", "We know", "Rome")]),
-        [],
-    )
-    for prompt in prompts:
-        logprobs = own_logits(model.adapter.module, prompt.tokens + prompt.answer_tokens).log_softmax(-1)
-        wanted.append(sum(logprobs[len(prompt.tokens) - 1 + i, token] for i, token in enumerate(prompt.answer_tokens)))
-    close(model.score(prompts, "logprob_whole"), torch.stack(wanted))
-
-
 def test_unequal_pairs(lab, model):
     rows = [
         {

@@ -192,7 +192,7 @@ def test_the_audit_catches_a_wrong_replay(lab, monkeypatch):
 
 
 def test_one_pass_over_one_prompt_is_a_plain_pass(lab, monkeypatch):
-    rows = patchlens.testing.ROWS
+    rows = [row | {"answer": " " + row["answer"], "wrong_answer": None} for row in patchlens.testing.ROWS]
     several = lab.run("evaluate", task=rows)
     monkeypatch.setattr(attention.TrieAttention, "__call__", None)
     one = lab.run("evaluate", task=rows[:1])

@@ -22,6 +22,7 @@ from patchlens import (
     option,
     required,
 )
+from patchlens_plugins.intervals import Count, Mean, summary
 from patchlens_plugins.knockout import UnderKnockout
 from patchlens_plugins.reading import read_in_parts
 
@@ -68,9 +69,7 @@ class Attention(UnderKnockout):
         View(
             "attention_summary",
             "Each head's mean attention between spans, per subset.",
-            """SELECT run_id, subset, layer, head, query, key, count(*) AS n, avg(mass) AS mean,
-                stddev_samp(mass) / sqrt(count(*)) AS stderr
-            FROM attention JOIN examples USING (run_id, example_id) GROUP BY ALL""",
+            summary("attention", "layer, head, query, key", Count("n"), Mean("mean", "mass", stderr="stderr")),
         ),
     )
     headline = (
@@ -78,10 +77,10 @@ class Attention(UnderKnockout):
     )
 
     def prepare(self, context: Context) -> Any:
-        for name in (*self.queries, *self.keys):  # A name that no example has is a mistake, which `positions` names.
-            example = next((e for e in context.examples if name.partition("[")[0] in e.spans), None)
-            if example is None:
-                context.model.tokenize(context.examples[0])[0].positions(name)
+        for name in (*self.queries, *self.keys):
+            prompts = (context.model.tokenize(example, answers=False)[0] for example in context.examples)
+            if not any(name in prompt.spans or _tokens(prompt, name) for prompt in prompts):
+                context.model.tokenize(context.examples[0], answers=False)[0].positions(name)  # It names the mistake.
         return super().prepare(context)
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
@@ -90,7 +89,7 @@ class Attention(UnderKnockout):
         inside = torch.zeros(len(prompts), max(len(prompt.tokens) for prompt in prompts), len(keys))
         for e, prompt in enumerate(prompts):
             for k, key in enumerate(keys):
-                inside[e, list(_tokens(prompt, key)), k] = 1
+                inside[e, [i - len(prompt.tokens) for i in _tokens(prompt, key)], k] = 1  # Keys align at their ends.
         stored: set[tuple[int, int]] = set()
         for query in dict.fromkeys(self.queries):
             wanted = [_tokens(prompt, query) for prompt in prompts]
@@ -104,7 +103,7 @@ class Attention(UnderKnockout):
                 model, prompts, wanted, ["pattern"], self.standing, self.layers
             ):
                 pattern = pattern.cpu()
-                summed = torch.einsum("elht,etk->eklh", pattern.sum(2), inside[examples, : pattern.shape[-1]])
+                summed = torch.einsum("elht,etk->eklh", pattern.sum(2), inside[examples, -pattern.shape[-1] :])
                 mass.index_add_(0, torch.tensor(examples), summed)
                 if self.patterns != "none":
                     new = np.array(
@@ -125,7 +124,8 @@ class Attention(UnderKnockout):
 
     def _weights(self, prompts: list[Prompt], at: Any, new: Any, layers: Any, pattern: torch.Tensor) -> Results:
         e, p, key = np.nonzero((np.arange(pattern.shape[-1]) <= at[..., None]) & new[..., None])
-        weights, by_head = pattern[e, :, p, :, key], self.patterns == "heads"
+        lengths = np.array([len(prompt.tokens) for prompt in prompts])
+        weights, by_head = pattern[e, :, p, :, key - lengths[e]], self.patterns == "heads"
         yield Weight.columns(
             example_id=example_ids(prompts, 3)[e],
             layer=layers[:, None] if by_head else None,

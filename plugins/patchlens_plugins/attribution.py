@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
@@ -30,6 +30,7 @@ from patchlens import (
 )
 from patchlens_plugins import edges
 from patchlens_plugins.edges import End
+from patchlens_plugins.intervals import Count, Mean, summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -80,10 +81,13 @@ class Attribution(Method):
         View(
             "attribution_summary",
             "Mean estimates, beside the exact change where it was confirmed, per subset.",
-            f"""SELECT run_id, subset, {_KEY}, count(estimate) AS n, avg(estimate) AS estimate,
-                stddev_samp(estimate) / sqrt(count(estimate)) AS stderr, avg(exact) AS exact
-            FROM (FROM attribution UNION ALL BY NAME FROM attribution_exact) JOIN examples USING (run_id, example_id)
-            GROUP BY ALL""",
+            summary(
+                "(FROM attribution UNION ALL BY NAME FROM attribution_exact)",
+                _KEY,
+                Count("n", "estimate"),
+                Mean("estimate", "estimate", stderr="stderr"),
+                Mean("exact", "exact"),
+            ),
             estimate="The mean estimated change in the metric.",
             exact="The mean true change.",
         ),
@@ -91,6 +95,9 @@ class Attribution(Method):
     headline = (
         "SELECT * EXCLUDE (run_id) FROM attribution_summary WHERE run_id = $run ORDER BY abs(estimate) DESC LIMIT 10"
     )
+
+    def unused_options(self) -> Mapping[str, str]:
+        return {"site": "level=nodes"} if self.level == "edges" else {}
 
     def _pairs(self, prompts: list[Prompt]) -> Iterator[tuple[list[Prompt], list[Prompt]]]:
         """Batches, of one length for edges: the prompts that are patched, and those that the patches come from."""
@@ -132,7 +139,7 @@ class Attribution(Method):
             for site in sites:
                 for layer in model.layers(site):
                     own = trace.activations[site, layer].detach().to(model.device)
-                    change = theirs[site][trace.examples, layer, -own.shape[1] :][..., : own.shape[-1]]
+                    change = theirs[site][trace.examples, layer, -own.shape[1] :][..., -own.shape[-1] :]
                     product = (change if self.steps > 1 else change - own) * trace.gradients[site, layer].to(own.device)
                     totals[site][trace.examples, layer] += (
                         product.sum(1).view(len(own), totals[site].shape[2], -1).sum(-1)
@@ -173,9 +180,8 @@ class Attribution(Method):
         )
         top, model = context.sql(query), context.model
         used = set(context.sql("SELECT example_id FROM examples WHERE run_id = $run")["example_id"])
-        for target, source in self._pairs(
-            model.tokenize(example for example in context.examples if example.id in used)
-        ):
+        prompts = self.prompts_for(model, [example for example in context.examples if example.id in used])
+        for target, source in self._pairs(prompts):
             if self.level == "nodes":
                 variants = [Edit(*row[:4], at="all", value=source) for row in top.rows()]
             else:

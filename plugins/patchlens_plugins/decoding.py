@@ -38,6 +38,22 @@ def decode(model: Model, x: Tensor, tokens: Tensor, *, k: int = 1, norm: bool = 
     return Decoded(top.view(*lead, -1), *(column.view(lead) for column in rest))
 
 
+def decode_answers(model: Model, x: Tensor, prompts: Sequence[Prompt], *, k: int = 1, norm: bool = True) -> Decoded:
+    """For [example, ..., d_model] vectors. Of several answers, the probabilities add up and the best rank counts.
+
+    An example without an answer is asked about token 0.
+    """
+    choices = [list(dict.fromkeys(answer[0] for answer in prompt.right_answers)) or [0] for prompt in prompts]
+    width, shape = max(map(len, choices)), (len(prompts), *[1] * (x.ndim - 2), -1)
+    tokens = torch.tensor([own + [-1] * (width - len(own)) for own in choices], device=x.device).view(shape)
+    if width == 1:
+        return decode(model, x, tokens[..., 0], k=k, norm=norm)
+    logits = model.unembed(x, tokens.clamp(0), norm=norm).masked_fill(tokens < 0, -torch.inf)
+    best, which = logits.max(-1, keepdim=True)
+    found = decode(model, x, tokens.take_along_dim(which, -1)[..., 0], k=k, norm=norm)
+    return found._replace(logprob=found.logprob + (logits - best).logsumexp(-1))
+
+
 def _decode_rows(model: Model, x: Tensor, token: Tensor, k: int) -> Decoded:
     """One slice of the vocabulary at a time, small enough to stay in the processor's cache."""
     size = model.adapter.head.out_features

@@ -6,6 +6,7 @@ import random
 from typing import TYPE_CHECKING, Any
 
 from patchlens import (
+    Address,
     Components,
     Context,
     Listed,
@@ -20,12 +21,12 @@ from patchlens import (
     option,
     required,
 )
-from patchlens_plugins.replacement import Kind, Replacing, all_units
+from patchlens_plugins.intervals import Count, Mean, Ratio, summary
+from patchlens_plugins.places import all_units, refuse_columns, units_of
+from patchlens_plugins.replacement import Kind, Replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Node = tuple[str, int, int | None]
 
 
 class Kept(Row):
@@ -56,48 +57,49 @@ class Faithfulness(Replacing):
         View(
             "faithfulness_summary",
             "The curve over k, per subset.",
-            """SELECT run_id, subset, ranking, k, count(value) AS n, avg(value) AS mean,
-                stddev_samp(value) / sqrt(count(value)) AS stderr,
-                    avg(value - empty) / nullif(avg("full" - empty), 0) AS faithfulness
-            FROM faithfulness JOIN examples USING (run_id, example_id) GROUP BY ALL""",
+            summary(
+                "faithfulness",
+                "ranking, k",
+                Count("n", "value"),
+                Mean("mean", "value", stderr="stderr"),
+                Ratio("faithfulness", "value - empty", '"full" - empty', '1e-6 * (abs("full") + abs(empty)) + 1e-12'),
+            ),
             faithfulness="0 is the model with every node ablated, and 1 the whole model.",
+            faithfulness_stderr="Its standard error.",
+            faithfulness_low="The lower end of its 95% interval: -inf if ablating every node has no sure effect.",
+            faithfulness_high="The upper end.",
         ),
     )
     headline = """SELECT subset, k, any_value(faithfulness) FILTER (ranking = 'given') AS given,
+        any_value(faithfulness_low) FILTER (ranking = 'given') AS low,
+        any_value(faithfulness_high) FILTER (ranking = 'given') AS high,
         any_value(faithfulness) FILTER (ranking = 'random') AS random
         FROM faithfulness_summary WHERE run_id = $run GROUP BY ALL ORDER BY ALL LIMIT 30"""
 
-    def _nodes(self, model: Model) -> tuple[list[Node], list[Node]]:
+    def _nodes(self, model: Model) -> tuple[list[Address], list[Address]]:
         """The ranking, and every node of the sites in it."""
-        ranked = list(dict.fromkeys((node.site or "z", node.layer, node.index) for node in self.ranking))
-        everything = [
-            (site, *unit) for site in dict.fromkeys(site for site, _, _ in ranked) for unit in all_units(model, site)
-        ]
-        if not ranked:
-            raise PatchlensError("The ranking is empty.")
-        if strange := set(ranked) - set(everything):
-            raise PatchlensError(f"The ranking names {strange.pop()}, which this model lacks.")
-        return ranked, everything
+        ranked = units_of(model, self.ranking)
+        sites = dict.fromkeys(node.site for node in ranked)
+        return ranked, [node for site in sites for node in all_units(model, site)]
 
     def prepare(self, context: Context) -> Any:
+        refuse_columns("ranking", self.ranking, "subset", "set_name")
         ranked, _ = self._nodes(context.model)
+        if not ranked:
+            raise PatchlensError("The ranking is empty.")
         if any(not 0 <= k <= len(ranked) for k in self.sizes):
             raise PatchlensError(f"Each size must lie between 0 and {len(ranked)}, the length of the ranking.")
-        return self.references(context, [(site, self.positions) for site in {site for site, _, _ in ranked}])
+        return self.references(context, [(site, self.positions) for site in {node.site for node in ranked}])
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         ranked, everything = self._nodes(model)
         sizes = sorted(set(self.sizes or [0, *(round(len(ranked) ** (i / 12)) for i in range(13))]))
         orders = {"given": ranked, "random": random.Random(self.seed).sample(everything, len(everything))}
-        sites = dict.fromkeys(site for site, _, _ in ranked)
-        ablate = {site: self.replacer(model, prompts, site, self.positions) for site in sites}
-        subsets = {prompt.example.subset for prompt in prompts}
         curves = [frozenset(order[:k]) for order in orders.values() for k in sizes]
-        distinct, variants = list(dict.fromkeys([frozenset(), *curves])), []
-        for kept in distinct:
-            gone = {site: [node[1:] for node in everything if node[0] == site and node not in kept] for site in sites}
-            variants.append([edit for site in sites for edit in ablate[site](dict.fromkeys(subsets, gone[site]))])
-        sweep = model.sweep(prompts, variants, self.metric)
+        distinct = list(dict.fromkeys([frozenset(), *curves]))
+        ablate, subsets = self.ablator(model, prompts, self.positions), {prompt.example.subset for prompt in prompts}
+        others = [[node for node in everything if node not in kept] for kept in distinct]
+        sweep = model.sweep(prompts, [ablate(dict.fromkeys(subsets, nodes)) for nodes in others], self.metric)
         yield Kept.columns(
             example_id=example_ids(prompts, 2),
             ranking=[name for name in orders for _ in sizes],

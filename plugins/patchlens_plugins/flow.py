@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from patchlens import Listed, Model, Prompt, Results, Row, Run, View, option, required
+from patchlens import Context, Listed, Model, PatchlensError, Prompt, Results, Row, Run, View, option, required
 from patchlens_plugins.decoding import answers_of, decode
 from patchlens_plugins.knockout import UnderKnockout
 from patchlens_plugins.reading import read_in_parts
@@ -114,6 +114,17 @@ class Flow(UnderKnockout):
         "SELECT * EXCLUDE (run_id) FROM flow_summary WHERE run_id = $run ORDER BY length(subset), subset LIMIT 30"
     )
 
+    def prepare(self, context: Context) -> Any:
+        if min(self.widths) < 0:
+            raise PatchlensError("No width of a tree can be negative.")
+        spans = {name for example in context.examples for name in example.spans}
+        strange = [name for name in self.regions if name not in spans]
+        if strange and self.regions != Flow.model_fields["regions"].default:
+            raise PatchlensError(
+                f"No example has the region {strange[0]!r}. The spans are: {', '.join(sorted(spans))}."
+            )
+        return super().prepare(context)
+
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         answers = answers_of(prompts).to(model.device)
         keys, trees = self.token_keys(prompts), [_Growing() for _ in prompts]
@@ -206,7 +217,8 @@ class Flow(UnderKnockout):
                 continue
             cell, layer = cell[row], layer[row]
             probability = decode(model, vectors[row, head], tokens[cell], norm=self.norm).logprob.exp()
-            source = patterns[i[cell], layer, p[cell], head].argmax(-1)
+            padding = patterns.new_tensor([patterns.shape[-1] - len(prompts[e].tokens) for e in examples]).long()
+            source = (patterns[i[cell], layer, p[cell], head].argmax(-1) - padding[i[cell]]).clamp(0)
             for c, *parts in zip(
                 *(x.tolist() for x in (cell, probability, layer, head, tokens[cell], source)), strict=True
             ):

@@ -1,27 +1,34 @@
 """Knockouts that stand while another analysis runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from patchlens import Components, Context, Edit, Model, Prompt, option
-from patchlens_plugins.replacement import Replacing, by_subset
+from patchlens_plugins.places import by_subset, refuse_columns, sites_of
+from patchlens_plugins.replacement import Replacing
 
 
 class UnderKnockout(Replacing):
     """A method that can study a pruned model."""
 
-    knockout: Components = option((), "Heads to ablate throughout: `9.6,10.0`, or a query with `layer` and `head`.")
+    knockout: Components = option((), "What to ablate throughout: `9.6,mlp_out:3`, or a query of places.")
     knockout_at: str = option("last", "Where they are ablated. At `all`, examples share no work.")
 
+    def unused_options(self) -> Mapping[str, str]:
+        if self.knockout:
+            return super().unused_options()
+        return dict.fromkeys(("knockout_at", "ablate", "reference"), "a knockout")
+
     def prepare(self, context: Context) -> Any:
-        return self.references(context, [("z", self.knockout_at)] if self.knockout else [])
+        if not self.knockout:
+            return None
+        refuse_columns("knockout", self.knockout, "set_name")
+        selection = by_subset(context.model, self.knockout, context.examples)
+        places = [(site, self.knockout_at) for site in sites_of([selection])]
+        return self.references(context, places) | {"selection": selection}
 
     def standing(self, model: Model, prompts: Sequence[Prompt]) -> list[Edit]:
-        return (
-            self.replacer(model, prompts, "z", self.knockout_at)(by_subset(self.knockout, prompts))
-            if self.knockout
-            else []
-        )
+        return self.ablator(model, prompts, self.knockout_at)(self.prepared["selection"]) if self.knockout else []
 
     def token_keys(self, prompts: Sequence[Prompt]) -> list[list[object]]:
         """For each token, a key that it shares with the tokens of other examples that have the same activations."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from patchlens import Listed, Model, PatchlensError, Prompt, Results, Row, Run, View, example_ids, option, required
-from patchlens_plugins.decoding import decode
+from patchlens_plugins.decoding import decode_answers
 from patchlens_plugins.knockout import UnderKnockout
 from patchlens_plugins.reading import read_in_parts
 
@@ -94,6 +95,9 @@ class LogitLens(UnderKnockout):
     headline = """SELECT * EXCLUDE (run_id) FROM logit_lens_summary WHERE run_id = $run
         ORDER BY answer_prob DESC, layer DESC LIMIT 10"""
 
+    def unused_options(self) -> Mapping[str, str]:
+        return {**super().unused_options(), **({} if self.abidance else {"abidance_spans": "abidance=true"})}
+
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         if wrong := [site for site in self.site if site not in _SITES]:
             raise PatchlensError(f"The lens cannot read {wrong[0]}. Use one of {', '.join(_SITES)}.")
@@ -110,9 +114,8 @@ class LogitLens(UnderKnockout):
         self, model: Model, prompts: list[Prompt], site: str, position: str, at: Any, x: torch.Tensor
     ) -> Results:
         x = x if site == "result" else x[:, :, :, None]  # [example, layer, position, head, d_model]
-        answers = torch.tensor([-1 if prompt.answer is None else prompt.answer for prompt in prompts]).view(-1, 1, 1, 1)
-        found = decode(model, x, answers.clamp(0), k=self.top_k, norm=self.norm)
-        unknown = torch.where(answers < 0, torch.nan, 0.0).to(x.device)
+        found = decode_answers(model, x, prompts, k=self.top_k, norm=self.norm)
+        unknown = x.new_tensor([0.0 if prompt.right_answers else torch.nan for prompt in prompts]).view(-1, 1, 1, 1)
         texts = np.array(model.token_texts(found.top.flatten().tolist()), dtype=object).reshape(-1, found.top.shape[-1])
         e, layer, p, head = np.indices(x.shape[:-1]).reshape(4, -1)
         yield Reading.columns(

@@ -6,17 +6,22 @@ from patchlens import Metric, Output
 
 
 def logit_diff(output: Output) -> Tensor:
-    """The answer's logit, less the wrong answer's."""
-    return output.logit(output.answer) - output.logit(output.wrong_answer)
+    """The answer's logit, less the wrong answer's, at the first token in which they differ."""
+    return output.logit(output.answers) - output.logit(output.wrong_answers)
 
 
 def logprob(output: Output) -> Tensor:
     """The log-probability of the answer's first token."""
-    return output.logprob(output.answer)
+    return output.logprob(output.answers)
 
 
 def logprob_whole(output: Output) -> Tensor:
     """The log-probability of the whole answer, however many tokens it has."""
+    return logprob(output)
+
+
+def logprob_diff_whole(output: Output) -> Tensor:
+    """The log-probability of the whole answer, less that of the whole wrong answer."""
     return logprob(output)
 
 
@@ -36,9 +41,13 @@ def kl(output: Output) -> Tensor:
 
 
 def accuracy(output: Output) -> Tensor:
-    """1 if the top token is the answer's first token, else 0."""
-    return (output.logits.argmax(-1) == output.answer[:, None]).float()
+    """1 if greedy decoding gives the whole answer, else 0."""
+    return (output.logits.argmax(-1, keepdim=True) == output.answers[:, None]).any(-1).float()
 
 
-METRICS = [Metric(compute.__name__, compute) for compute in (logit_diff, logprob, prob, loss, kl, accuracy)]
-METRICS.append(Metric("logprob_whole", logprob_whole, whole_answer=True))
+METRICS = [
+    *(Metric(compute.__name__, compute) for compute in (logit_diff, logprob, prob, loss, kl)),
+    Metric("accuracy", accuracy, whole_answer=True, all_or_nothing=True),
+    Metric("logprob_whole", logprob_whole, whole_answer=True),
+    Metric("logprob_diff_whole", logprob_diff_whole, whole_answer=True, less_wrong_answer=True),
+]

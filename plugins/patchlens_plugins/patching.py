@@ -170,7 +170,7 @@ class Patching(Replacing):
             damage = [Edit(self.site, value=corrupt)]
         else:
             corrupt = clean
-            damage = knockout = self.replacer(model, clean, self.site, "all" if is_each else position)(None)
+            damage = knockout = [*self.replacements(model, clean, self.site, "all" if is_each else position).values()]
             if is_each:
                 damage = knockout = [_at_token(edit, places[0], len(clean[0].tokens)) for edit in knockout]
         patches = [Edit(self.site, value=clean)] if denoise else damage

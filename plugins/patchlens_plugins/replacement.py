@@ -1,17 +1,19 @@
 """What an ablated activation is replaced by."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal
 
 import torch
 
 from patchlens import (
     Activations,
-    Component,
     Context,
     Edit,
+    Example,
     Method,
     Model,
     OtherTask,
@@ -20,9 +22,9 @@ from patchlens import (
     grouped,
     option,
 )
+from patchlens_plugins.places import Selection
 
 Kind = Literal["mean", "position_mean", "zero", "resample", "corrupt"]
-Units = Sequence[tuple[int, int | None]]
 _MOST_PER_SUBSET = 256
 _POSITIONS_AT_ONCE = 1024
 
@@ -39,59 +41,96 @@ class Replacing(Method):
         None, "The task to take means from, as `name:key=value,...`. Default: the task's choice."
     )
 
-    def references(self, context: Context, places: Sequence[tuple[str, str]]) -> dict[tuple[str, str, str | None], Any]:
+    def unused_options(self) -> Mapping[str, str]:
+        return {"reference": "ablate to be a mean or resample"} if self.ablate in ("zero", "corrupt") else {}
+
+    def references(self, context: Context, places: Sequence[tuple[str, str]]) -> dict[Any, Any]:
         """For each (site, position, subset): the mean, or the reference examples to draw from."""
         if self.ablate in ("zero", "corrupt") or not places:
             return {}
-        examples, found = list((self.reference or context.task.reference()).examples()), {}
-        for subset in dict.fromkeys(example.subset for example in context.examples):
-            alike = [example for example in examples if example.subset == subset] or examples
+        examples = list((self.reference or context.task.reference()).examples())
+        found: dict[Any, Any] = {}
+        for group in grouped(example.subset for example in context.examples):
+            own = [context.examples[i] for i in group]
+            alike = self._references_for(own, examples, places)
             alike = random.Random(self.seed).sample(alike, min(len(alike), _MOST_PER_SUBSET))
-            for site, at in places:
-                if self.ablate == "resample":
-                    found[site, at, subset] = alike
-                else:
-                    found[site, at, subset] = _mean(context.model, context.model.tokenize(alike), site, at, self.ablate)  # type: ignore[assignment]
+            if self.ablate == "resample":
+                found |= {(site, at, own[0].subset): alike for site, at in places}
+                continue
+            prompts = self.prompts_for(context.model, alike)
+            found |= {(*place, own[0].subset): _mean(context.model, prompts, *place, self.ablate) for place in places}
         return found
 
-    def replacer(
-        self, model: Model, prompts: Sequence[Prompt], site: str, at: str
-    ) -> Callable[[Mapping[str | None, Units] | None], list[Edit]]:
-        """A function from each subset's units (None: all of them) to the edits that ablate those."""
-        edits = {}
-        for group in grouped(prompt.example.subset for prompt in prompts):
-            subset, value = prompts[group[0]].example.subset, self._value(model, prompts, group, site, at)
-            edits[subset] = Edit(site, at=at, value=value, only=group)
-        return lambda units: [
-            edit if units is None else replace(edit, units=units.get(subset, ())) for subset, edit in edits.items()
-        ]
+    def _references_for(
+        self, own: Sequence[Example], examples: list[Example], places: Sequence[tuple[str, str]]
+    ) -> list[Example]:
+        """Those of the same subset, or else all. A prompt alone is no reference for itself: that ablates nothing."""
+        alike = [example for example in examples if example.subset == own[0].subset] or examples
+        prompts = {_text(example) for example in alike}
+        is_over_positions = self.ablate == "mean" and all(at == "all" for _, at in places)
+        if len(prompts) > 1 or is_over_positions or not prompts & {_text(example) for example in own}:
+            return alike
+        if others := [example for example in examples if _text(example) not in prompts]:
+            return others
+        raise PatchlensError(
+            f"Example {own[0].id!r} is the only reference prompt, so each activation would be replaced by itself. "
+            "Give more prompts, name others with -P reference=TASK_OR_FILE, or use -P ablate=zero or corrupt."
+        )
+
+    def replacements(self, model: Model, prompts: Sequence[Prompt], site: str, at: str) -> dict[str | None, Edit]:
+        """For each subset, the edit that ablates all of a site."""
+        return {
+            prompts[group[0]].example.subset: Edit(
+                site, at=at, value=self._value(model, prompts, group, site, at), only=group
+            )
+            for group in grouped(prompt.example.subset for prompt in prompts)
+        }
+
+    def ablator(self, model: Model, prompts: Sequence[Prompt], at: str) -> Callable[[Selection], list[Edit]]:
+        """A function from each subset's places to the edits that ablate those. All of its edits share their values."""
+        whole = cache(lambda site: self.replacements(model, prompts, site, at))
+        subsets = dict.fromkeys(prompt.example.subset for prompt in prompts)
+
+        def ablate(selection: Selection) -> list[Edit]:
+            units = defaultdict(list)
+            for subset in subsets:
+                for site, layer, unit in selection.get(subset, ()):
+                    units[site, subset].append((layer, unit))
+            return [replace(whole(site)[subset], units=own) for (site, subset), own in units.items()]
+
+        return ablate
 
     def _value(self, model: Model, prompts: Sequence[Prompt], group: list[int], site: str, at: str) -> Any:
         if self.ablate in ("zero", "corrupt"):
             return 0.0 if self.ablate == "zero" else [prompt.corrupt for prompt in prompts]
         prepared = self.prepared[site, at, prompts[group[0]].example.subset]
         if self.ablate == "resample":
-            drawn = {e: self._draw(model, prompts[e], prepared, at) for e in group}
+            drawn = {e: self._draw(model, prompts[e], prepared, site, at) for e in group}
             at_end = [
                 drawn[e].positions(at)[len(drawn[e].positions(at)) - len(p.positions(at)) :] if e in drawn else ()
                 for e, p in enumerate(prompts)
             ]
             return model.read([drawn.get(e, prompt) for e, prompt in enumerate(prompts)], site, at_end)
-        # Positions that no reference prompt reaches get the first entry, which is the mean over all positions.
         values = prepared.values.to(model.device)
-        short = max(len(prompts[e].positions(at)) for e in group) - values.shape[2]
-        if self.ablate == "position_mean" and short > 0:
-            values = torch.cat([values[:, :, :1]] * short + [values], 2)
+        if self.ablate == "position_mean":
+            # Positions that no reference prompt reaches get the first entry, which is the mean over all positions.
+            width = max(1, *(len(prompts[e].positions(at)) for e in group))
+            values = torch.cat([values[:, :, :1]] * (width - values.shape[2]) + [values], 2)[:, :, -width:]
         return replace(prepared, values=values)
 
-    def _draw(self, model: Model, prompt: Prompt, examples: list[Any], at: str) -> Prompt:
+    def _draw(self, model: Model, prompt: Prompt, examples: list[Example], site: str, at: str) -> Prompt:
         for example in random.Random(f"{self.seed} {prompt.id}").sample(examples, len(examples)):
-            (other,) = model.tokenize(example)
-            if other.tokens != prompt.tokens and len(other.positions(at)) >= len(prompt.positions(at)):
+            (other,) = self.prompts_for(model, [example])
+            keys_fit = site != "pattern" or len(other.tokens) == len(prompt.tokens)
+            if other.tokens != prompt.tokens and keys_fit and len(other.positions(at)) >= len(prompt.positions(at)):
                 return other
         raise PatchlensError(
             f"Example {prompt.id!r}: no other reference example has as many tokens at {at}. Use a mean."
         )
+
+
+def _text(example: Example) -> object:
+    return example.prompt if isinstance(example.prompt, str) else tuple(example.prompt)
 
 
 def _mean(model: Model, prompts: list[Prompt], site: str, at: str, kind: Kind) -> Activations:
@@ -116,20 +155,3 @@ def _mean(model: Model, prompts: list[Prompt], site: str, at: str, kind: Kind) -
     if kind == "position_mean":
         means.append(total / counts.view(-1, *[1] * (total.ndim - 2)))
     return Activations(torch.cat(means, 1)[None], site, model.layers(site))
-
-
-def by_subset(components: Sequence[Component], prompts: Sequence[Prompt]) -> dict[str | None, Units]:
-    """The units that apply to each subset, in the order given."""
-    return {
-        subset: list(dict.fromkeys((c.layer, c.index) for c in components if c.subset in (None, subset)))
-        for subset in {prompt.example.subset for prompt in prompts}
-    }
-
-
-def all_units(model: Model, site: str, layers: Sequence[int] = ()) -> list[tuple[int, int | None]]:
-    shape = model.site(site)
-    return [
-        (layer, index)
-        for layer in model.layers(site, layers)
-        for index in (range(shape.shape[0]) if shape.unit else [None])
-    ]

@@ -15,7 +15,7 @@ def _generations(name: Any, lab: Lab) -> Any:
     if (run.method, run.status) != ("generate", "done"):
         raise PatchlensError(f"{run} is not a finished run of `generate`.")
     return run.sql(
-        """SELECT run_id, example_id, e.token_ids AS prompt, g.token_ids AS written
+        """SELECT run_id, example_id, e.token_ids AS prompt, e.tokens AS prompt_texts, g AS written
         FROM generations g JOIN examples e USING (run_id, example_id) WHERE run_id = $run
         ORDER BY length(example_id), example_id"""
     ).to_dicts()
@@ -33,11 +33,22 @@ class Generated(Task):
     step: Literal["each"] | int = option("each", "Which written token is the answer: an index, or `each`.")
 
     def examples(self) -> Iterator[Example]:
+        steps = max(len(row["written"]["token_ids"]) for row in self.run)
+        if self.step != "each" and not -steps <= self.step < steps:
+            raise PatchlensError(f"There is no step {self.step}: the longest continuation has {steps} tokens.")
         for row in self.run:
-            name, prompt, written = row["example_id"], row["prompt"], row["written"]
+            name, prompt, written = row["example_id"], row["prompt"], row["written"]["token_ids"]
+            texts = dict(zip(prompt, row["prompt_texts"], strict=True))
+            texts |= zip(written, row["written"].get("tokens") or (), strict=False)
             for step, token in enumerate(written):
                 if self.step in ("each", step, step - len(written)):
                     spans = {"prompt": (0, len(prompt)), "generated": (len(prompt), len(prompt) + step)}
                     yield Example(
-                        f"{name}/{step}", prompt + written[:step], token, spans=spans, problem=name, tags={"step": step}
+                        f"{name}/{step}",
+                        prompt + written[:step],
+                        token,
+                        spans=spans,
+                        problem=name,
+                        tags={"step": step},
+                        token_texts=texts,
                     )
