@@ -1,7 +1,7 @@
 """Built-in tasks."""
 
 from patchlens import Metric, Task, hookimpl
-from patchlens_tasks.file import File
+from patchlens_tasks.file.task import File
 from patchlens_tasks.generated import Generated
 from patchlens_tasks.greater_than import GreaterThan, later_years
 from patchlens_tasks.induction import Induction

@@ -1,0 +1,1 @@
+"""The task `file`: from a user's file to records, and from records to examples."""

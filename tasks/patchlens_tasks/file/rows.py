@@ -1,0 +1,152 @@
+"""One record as one example."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from patchlens import Example, PatchlensError, Span
+from patchlens_tasks.file import values
+from patchlens_tasks.file.columns import TEXTS, Layout
+from patchlens_tasks.file.padding import check_padding, without_padding
+from patchlens_tasks.file.record import Cell, Converted, Record
+from patchlens_tasks.text import check_characters
+
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """What all the rows of a file share."""
+
+    separator: str | None
+    lists: bool | None
+    fill: str | None
+    typed_tags: Mapping[str, Mapping[str, Any]]  # For each column, what its cells stand for.
+
+    def example(self, number: int, record: Record, layout: Layout) -> Example:
+        parts = {ours: record.get(theirs) for ours, theirs in layout.sources.items()}
+        if values.is_blank(parts["prompt"]):
+            raise PatchlensError("there is no prompt.")
+        check_padding(record, parts)
+        _check_not_converted(parts)
+        prompt = self._prompt("prompt", parts["prompt"], record)
+        corrupt = None
+        if not values.is_blank(parts.get("corrupt_prompt")):
+            corrupt = self._prompt("corrupt_prompt", parts["corrupt_prompt"], record)
+            if type(corrupt) is not type(prompt):
+                raise PatchlensError("prompt and corrupt_prompt must both be text, or both be token ids.")
+        spans, corrupt_spans = _spans(parts, prompt, corrupt)
+        return Example(
+            id=values.label("id", parts.get("id")) or str(number),
+            prompt=prompt,
+            answer=self._answer("answer", parts, layout, prompt),
+            wrong_answer=self._answer("wrong_answer", parts, layout, prompt),
+            corrupt_prompt=corrupt,
+            spans=spans,
+            corrupt_spans=corrupt_spans,
+            subset=values.label("subset", parts.get("subset")),
+            problem=values.label("problem", parts.get("problem")),
+            split=values.side(parts.get("split")),
+            tags=self._tags(record, layout),
+            separator=self._separator(parts.get("separator")),
+        )
+
+    def _prompt(self, column: str, value: Any, record: Record) -> Prompt:
+        if isinstance(value, list | tuple):
+            return [values.token_id(f"{column}, as a list,", token) for token in value]
+        prompt = values.text(column, value)
+        if self.fill is None:
+            return prompt
+        if column == "prompt" and "{}" not in prompt:
+            raise PatchlensError(f"fill has no place in {prompt[:80]!r}, which has no {{}}.")
+        return prompt.replace("{}", values.text(self.fill, record.get(self.fill)).strip())
+
+    def _answer(self, part: str, parts: dict[str, Any], layout: Layout, prompt: Prompt) -> Any:
+        """The answer or the wrong answer: text, a token id, a list of either, or None."""
+        given, ids = parts.get(part), parts.get(f"{part}_id")
+        if not values.is_blank(ids):
+            if not values.is_missing(given):
+                raise PatchlensError(
+                    f"it has both {part} and {part}_id. Keep one of them as a tag, "
+                    f"as with -T tags={layout.sources[f'{part}_id']}"
+                )
+            listed = values.written_list(ids) if isinstance(ids, Cell) else None
+            choices: list[Any] = [
+                values.token_id(f"{part}_id", one) for one in _each(ids if listed is None else listed)
+            ]
+        elif values.is_missing(given):
+            return None
+        elif isinstance(prompt, list):
+            choices = [values.token_id(f"{part}, beside a prompt of token ids,", one) for one in _each(given)]
+        else:
+            if isinstance(given, Cell):
+                given = self._answer_in_cell(layout.sources[part], given)
+            choices = [values.text(part, one) for one in _each(given)]
+        choices = list(dict.fromkeys(choices))
+        return choices if len(choices) > 1 else next(iter(choices), None)
+
+    def _answer_in_cell(self, column: str, cell: Cell) -> str | list[Any]:
+        listed = None if self.lists is False else values.written_list(cell)
+        if listed is not None and (self.lists or column.endswith("s")):
+            check_characters(listed)
+            return listed
+        if listed and all(isinstance(item, str) for item in listed):
+            raise PatchlensError(
+                f"{column} is {cell[:60]!r}. If that is a list of answers, add -T lists=true, "
+                "and if it is the text of one, -T lists=false"
+            )
+        return without_padding(cell)
+
+    def _separator(self, value: Any) -> str | None:
+        if isinstance(value, Cell):
+            return values.unescaped(str(value))
+        if value == "":
+            return ""
+        return self.separator if values.is_missing(value) else values.text("separator", value)
+
+    def _tags(self, record: Record, layout: Layout) -> dict[str, Any]:
+        tags = {}
+        for name, column in layout.tags.items():
+            value = record.get(column)
+            if values.is_blank(value):
+                continue
+            if name == "system":  # The model may see it, so it keeps its white space.
+                tags[name] = values.text(name, value)
+            elif isinstance(value, Cell) and self.typed_tags[column]:
+                tags[name] = self.typed_tags[column][value.strip()]
+            else:
+                tags[name] = values.tag(value)
+        return tags
+
+
+def _check_not_converted(parts: dict[str, Any]) -> None:
+    for part in TEXTS:
+        if isinstance(parts.get(part), Converted):
+            raise PatchlensError(
+                f"the sheet holds the {part} as a date or a truth value ({parts[part]}), so its spelling is lost. "
+                "Format the column as text, and type it again."
+            )
+
+
+def _each(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _spans(
+    parts: dict[str, Any], prompt: Prompt, corrupt: Prompt | None
+) -> tuple[dict[str, Span], dict[str, Span] | None]:
+    """The spans of the prompt, and those of the corrupt prompt if the row marks any there."""
+    marks = {column: mark for column, mark in parts.items() if "span_" in column and not values.is_blank(mark)}
+    clean = [column for column in marks if column.startswith("span_")]
+    for column in marks.keys() - clean:
+        needed = "corrupt_prompt" if corrupt is None else column.removeprefix("corrupt_")
+        if corrupt is None or needed not in marks:
+            raise PatchlensError(f"{column} needs {needed} beside it.")
+    spans = {column.removeprefix("span_"): values.span(column, prompt, marks[column]) for column in clean}
+    if corrupt is None or len(clean) == len(marks):
+        return spans, None
+    corrupt_spans = {}
+    for name in spans:
+        mark = marks.get(f"corrupt_span_{name}", marks[f"span_{name}"])
+        corrupt_spans[name] = values.span(f"corrupt_span_{name}", corrupt, mark)
+    return spans, corrupt_spans
