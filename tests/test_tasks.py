@@ -197,3 +197,55 @@ def test_modular_ioi_and_induction():
     for e in made("induction"):
         source = e.spans["source"][0]
         assert e.prompt[source - 1 : source + 1] == [e.prompt[-1], e.answer]
+
+
+def test_text_tasks_state_their_join():
+    assert {e.separator for e in made("ioi")} == {" "}
+    assert {e.separator for e in made("greater-than")} == {""}
+    first, *others = examples = made("prontoqa", n=1)
+    assert all(e.first_token_only for e in examples)
+    assert all((first.prompt + first.completion).startswith(e.prompt + e.separator + e.answer) for e in examples)
+    assert first.separator == "" and {e.separator for e in others} == {" "}
+
+
+def test_problems_as_json_lines_under_any_name():
+    Path("array.json").write_text(json.dumps([NATIVE, FILES["plain"][0]]))
+    Path("lines.json").write_text(json.dumps(NATIVE) + "\n" + json.dumps(FILES["plain"][0]))
+    Path("one.jsonl").write_text(json.dumps(NATIVE))
+    wanted = made("prontoqa", path="array.json")
+    assert len(wanted) == 20 and made("prontoqa", path="lines.json") == wanted
+    assert made("prontoqa", path="one.jsonl") == wanted[:10]
+
+
+@pytest.mark.parametrize(
+    "name, options, message",
+    [
+        ("prontoqa-pairs", {"shots": "1000000000"}, "from 0 to 64"),
+        ("prontoqa-pairs", {"shots": "-1"}, "from 0 to 64"),
+        ("prontoqa-pairs", {"n": 1_000_000}, "5,000,000 pairs, and the limit is 1,000,000"),
+        ("prontoqa-pairs", {"n": 1_000_000, "shots": "64"}, "the limit is 5,000,000"),
+        ("prontoqa-pairs", {"distractors": 2}, "distractors would have no effect"),
+        ("prontoqa-pairs", {"shots": "0", "hops": 3}, "hops would have no effect"),
+        ("prontoqa", {"n": 10**9}, "the limit is 100,000"),
+        ("prontoqa", {"n": 10_000, "shots": 64}, "the limit is 1,000,000"),
+        ("prontoqa", {"ontology": "true", "hops": 1, "order": "forward", "start": 100_000}, "only about"),
+        ("prontoqa", {"shots": 0, "shot_distractors": 5}, "shot_distractors would have no effect"),
+        ("prontoqa", {"path": "plain.json", "distractors": 2}, "distractors would have no effect"),
+        ("prontoqa", {"path": "plain.json", "shots": 0, "seed": 1}, "seed would have no effect"),
+        ("prontoqa", {"path": "native.json", "hops": 3}, "hops would have no effect"),
+        ("prontoqa", {"path": "native.json", "shots": 2}, "shots is 2, but it has 1"),
+        ("prontoqa", {"path": "plain.json", "n": 20}, "has 1 problems, but start and n ask for 20"),
+        ("prontoqa", {"path": "plain.json", "start": 1}, "has 1 problems"),
+        ("induction", {"n": 1_000_000, "length": 10_000}, "the limit is 10,000,000"),
+        ("induction", {"highest": 10**30}, "10000000"),
+        ("induction", {"lowest": 0, "highest": 48}, "needs 50 token ids"),
+        ("modular", {"p": 7, "rows": 50}, "rows is 50, but modular has 49"),
+        ("modular", {"p": 7, "rows": 15, "only": "train"}, "has 14 with only=train"),
+        ("modular", {"p": 3, "train_share": 0.1}, "leaves none of 9"),
+    ],
+)
+def test_options_that_cannot_be_honoured_are_refused(name, options, message):
+    for form, entries in FILES.items():
+        Path(f"{form}.json").write_text(json.dumps(entries))
+    with pytest.raises(PatchlensError, match=message):
+        made(name, **options)

@@ -107,6 +107,5 @@ class Ioi(Task):
             corrupt, moved = fill(template, IO=names[0], S1=names[1], S2=names[2])
             if prompt not in seen:
                 seen.add(prompt)
-                yield Example(
-                    str(number), prompt, io, subject, corrupt, spans, moved, tags={"template": form, "order": order}
-                )
+                tags = {"template": form, "order": order}
+                yield Example(str(number), prompt, io, subject, corrupt, spans, moved, tags=tags, separator=" ")

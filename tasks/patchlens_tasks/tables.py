@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
-from patchlens import Task, option
+from patchlens import PatchlensError, Task, option
 
 
 class TableTask(Task):
@@ -20,6 +20,13 @@ class TableTask(Task):
         rng = random.Random(f"split {self.seed}")
         distinct = list(dict.fromkeys(groups))
         train = set(rng.sample(distinct, int(self.train_share * len(distinct))))
+        if not train:
+            raise PatchlensError(f"A train_share of {self.train_share} leaves none of {len(distinct):,} for training.")
         splits = [(i, "train" if group in train else "test") for i, group in enumerate(groups)]
         kept = [pair for pair in splits if self.only in ("all", pair[1])]
+        if self.rows and self.rows > len(kept):
+            side = "" if self.only == "all" else f" with only={self.only}"
+            raise PatchlensError(
+                f"rows is {self.rows:,}, but {self.name} has {len(kept):,}{side}. Leave rows out to take them all."
+            )
         return sorted(rng.sample(kept, self.rows)) if self.rows and self.rows < len(kept) else kept

@@ -1,34 +1,33 @@
 """Other people's PrOntoQA files: the upstream generator's, Logic-LM's, and a plain list."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from patchlens import PatchlensError
 from patchlens_tasks.prontoqa.problem import Problem, parse, sentences
-from patchlens_tasks.text import read_text
+from patchlens_tasks.text import check_characters, json_values
 
 
-def read_problems(path: Path, start: int, count: int) -> list[tuple[str, Problem]]:
-    text = read_text(path)
-    try:
-        data = (
-            [json.loads(line) for line in text.split("\n") if line.strip()]
-            if path.suffix.lower() == ".jsonl"
-            else json.loads(text)
-        )
-    except ValueError as error:
-        raise PatchlensError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(data, dict | list):
-        raise PatchlensError(f"{path} must hold a list of problems, or an object of them.")
+def read_entries(path: Path) -> list[tuple[Any, Any]]:
+    """Each problem as the file has it, with its key or number."""
+    values = [value for _, value in json_values(path)]
+    if len(values) == 1 and isinstance(values[0], list):
+        return list(enumerate(values[0]))
+    if len(values) == 1 and isinstance(values[0], dict) and not values[0].keys() & {"question", "test_example"}:
+        return _in_order(values[0])
+    return list(enumerate(values))
+
+
+def read_problems(path: Path, entries: list[tuple[Any, Any]]) -> list[tuple[str, Problem]]:
     problems = []
-    for key, entry in (_in_order(data) if isinstance(data, dict) else list(enumerate(data)))[start : start + count]:
+    for key, entry in entries:
         try:
+            check_characters(entry)
             problems.append((str(entry.get("id", key)), _problem(entry)))
         except KeyError as error:
             raise PatchlensError(f"{path}, entry {key}: the field {error} is missing or empty.") from None
-        except (PatchlensError, TypeError, AttributeError) as error:
+        except (PatchlensError, TypeError, AttributeError, IndexError) as error:
             raise PatchlensError(f"{path}, entry {key} is no PrOntoQA problem: {error}") from None
     return problems
 

@@ -7,6 +7,8 @@ from patchlens import Task, option
 from patchlens_tasks.prontoqa import words
 from patchlens_tasks.prontoqa.problem import Problem
 
+MAX_SHOTS = 64
+
 
 class Generator(Task):
     """The options that every task of generated problems has."""

@@ -1,13 +1,18 @@
 """The task `prontoqa-pairs`, for probing whether two words' residuals show how they are related."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
+from typing import Self
+
+from pydantic import model_validator
 
 from patchlens import Example, Listed, option
-from patchlens_tasks.prontoqa.generator import Generator
+from patchlens_tasks.prontoqa.generator import MAX_SHOTS, Generator
 from patchlens_tasks.prontoqa.problem import lay_out, locate
 
+_MAX_PAIRS = 1_000_000
+_MAX_SHOTS_IN_ALL = 5_000_000
 _ONSETS = [
     "b",
     "bl",
@@ -53,9 +58,27 @@ class ProntoqaPairs(Generator):
 
     chunk_size = 512
 
-    n: int = option(900, "Pairs for each number of shots, rounded up to a multiple of 9.", ge=18, le=1_000_000)
+    n: int = option(900, "Pairs for each number of shots, rounded up to a multiple of 9.", ge=18, le=_MAX_PAIRS)
     shots: Listed[int] = option((0, 1, 2, 3, 4), "The numbers of shots. Each is a subset.")
     test_share: float = option(0.25, "The share of pairs, and of nouns, that are for testing.", ge=0.05, le=0.95)
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        counts = set(self.shots)
+        if not counts or not 0 <= min(counts) <= max(counts) <= MAX_SHOTS:
+            raise ValueError(f"shots must be one or more numbers from 0 to {MAX_SHOTS}")
+        if (pairs := self.n * len(counts)) > _MAX_PAIRS:
+            raise ValueError(f"n and shots make {pairs:,} pairs, and the limit is {_MAX_PAIRS:,}")
+        if (shots := self.n * sum(counts)) > _MAX_SHOTS_IN_ALL:
+            raise ValueError(f"n times the sum of shots is {shots:,}, and the limit is {_MAX_SHOTS_IN_ALL:,}")
+        return self
+
+    def unused_options(self) -> Mapping[str, str]:
+        unused = {"distractors": "the task prontoqa: here, only the shots have any (shot_distractors)"}
+        if not any(self.shots):
+            of_shots = ("ontology", "hops", "shot_distractors", "negation", "order")
+            unused |= dict.fromkeys(of_shots, "shots above 0")
+        return unused
 
     def examples(self) -> Iterator[Example]:
         nouns, count = random.Random(self.seed).sample(_NOUNS, len(_NOUNS)), -(-self.n // 9)

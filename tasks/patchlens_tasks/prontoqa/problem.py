@@ -129,6 +129,8 @@ def subtasks(problem: Problem, name: str, number: int, nouns: list[str]) -> Iter
                 problem=name,
                 tags=tags,
                 completion=completion,
+                separator=text[len(prompt) : start],
+                first_token_only=True,
             )
 
 
