@@ -112,11 +112,13 @@ def test_tags_of_a_csv_equal_those_of_json():
     wanted = [json.dumps({key: row[key] for key in row if key != "prompt"}) for row in rows]
     for examples in (read(csv), read(json.dumps(rows), "data.json")):
         assert [json.dumps(example.tags) for example in examples] == wanted
+    assert [e.tags for e in read("prompt,size\na,NaN\nb,2\n")] == [{}, {"size": 2}]
+    assert {e.subset for e in read("prompt,subset\na,caf\u00e9\nb,cafe\u0301\n")} == {"café"}
 
 
 def test_splits_are_honoured_or_kept_as_tags():
-    sides = [example.split for example in read("prompt,split\na,training\nb, Testing\nc,TRAIN\n")]
-    assert sides == ["train", "test", "train"]
+    examples = read("prompt,split\na,training\nb, Testing\nc,TRAIN\n")
+    assert [e.split for e in examples] == [e.tags["split"] for e in examples] == ["train", "test", "train"]
     assert read("prompt,split\na,dev\n", tags="split") == [Example("0", "a", tags={"split": "dev"})]
 
 
@@ -202,6 +204,7 @@ def test_spans_by_their_text(model):
         ("prompt\na\n", "a.xls", "ends in one of .csv, .tsv, .jsonl"),
         ("prompt\na\n", "a.xlsx", "as an Excel workbook"),
         ("prompt\na\n", "a.parquet", "as Parquet"),
+        ("prompt,answer,size\na,b,2\nTotal,,2\n", "a.csv", "line 3 looks like a row of totals"),
         ("", "a.csv", "a.csv has no rows"),
     ],
     ids=lambda text: text[:40],

@@ -10,6 +10,7 @@ from patchlens import PatchlensError
 
 MAX_BYTES = 1_000_000_000
 _VALUE_START = re.compile(r"\S")
+_ROW = re.compile(r"\{ *\S")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -55,10 +56,9 @@ def json_values(path: Path) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise PatchlensError(
-                f"{path}, line {line}: each line must be one JSON object, or the whole file one JSON value. "
-                f"This is not valid JSON: {error}."
-            ) from None
+            # An unclosed row of JSON Lines shows only on the next line, so name the line where it starts.
+            place = f", line {line}: each line must be one JSON object, but this" if _ROW.match(text, start) else ""
+            raise PatchlensError(f"{path}{place} is not valid JSON: {error}.") from None
         except RecursionError:
             raise PatchlensError(f"{path}, line {line}: this JSON is nested too deeply.") from None
         except PatchlensError as error:

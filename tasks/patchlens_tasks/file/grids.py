@@ -1,5 +1,6 @@
 """What CSV files and spreadsheets share: a grid of text, with a header somewhere near the top."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -62,6 +63,8 @@ def grid_records(lines: Iterator[Line], count: int, advice: str = "") -> list[Re
                 f"{where}: this row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header has {width}. "
                 f"Give every cell{advice}."
             )
+    if rows:
+        _check_is_no_total(rows[-1])
     columns: dict[str, list[Cell]] = {}
     for i, name in enumerate(names):
         cells = [row.cells[i] if i < len(row.cells) else Cell() for row in rows]
@@ -74,6 +77,14 @@ def grid_records(lines: Iterator[Line], count: int, advice: str = "") -> list[Re
     return [
         Record(row.where, {name: cells[number] for name, cells in columns.items()}) for number, row in enumerate(rows)
     ]
+
+
+def _check_is_no_total(last: Line) -> None:
+    """A spreadsheet's row of sums would pass for one more prompt."""
+    label, *others = (cell.strip() for cell in last.cells if cell.strip())
+    are_sums = others and all(re.fullmatch(r"[-+\d.,e]+", cell) for cell in others)
+    if are_sums and re.fullmatch(r"(grand )?totals?:?|sum:?", label, re.IGNORECASE):
+        raise PatchlensError(f"{last.where} looks like a row of totals. Delete it, or move it up if it is an example.")
 
 
 def _check_empty(column: int, cells: Iterable[tuple[Line, Cell]]) -> None:

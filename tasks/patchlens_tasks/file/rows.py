@@ -108,12 +108,14 @@ class RowReader:
         tags = {}
         for name, column in layout.tags.items():
             value = record.get(column)
+            if isinstance(value, Cell) and name != "system":
+                value = self.typed_tags[column].get(value.strip(), value)
             if values.is_blank(value):
                 continue
             if name == "system":  # The model may see it, so it keeps its white space.
                 tags[name] = values.text(name, value)
-            elif isinstance(value, Cell) and self.typed_tags[column]:
-                tags[name] = self.typed_tags[column][value.strip()]
+            elif name == "split" and name in layout.sources:
+                tags[name] = values.side(value)
             else:
                 tags[name] = values.tag(value)
         return tags

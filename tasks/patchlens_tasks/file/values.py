@@ -107,9 +107,10 @@ def typed_cells(column: Iterable[Any]) -> dict[str, Any]:
     texts = {cell.strip() for cell in column if isinstance(cell, Cell)} - {""}
     if all(text.lower() in ("true", "false") for text in texts):
         return {text: text.lower() == "true" for text in texts}
-    if not all(map(_NUMBER.fullmatch, texts)):
+    gaps = {text: None for text in texts if text.lower() == "nan"}
+    if not all(map(_NUMBER.fullmatch, texts - gaps.keys())):
         return {}
-    numbers = {text: json.loads(text) for text in texts}
+    numbers = {text: json.loads(text) for text in texts - gaps.keys()}
     # Names such as the heads 9.1 and 9.10 would become one number.
     fractions = [number for number in numbers.values() if number % 1]
-    return numbers if len(set(fractions)) == len(fractions) else {}
+    return numbers | gaps if numbers and len(set(fractions)) == len(fractions) else {}
