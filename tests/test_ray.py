@@ -1,5 +1,6 @@
 """On a real local cluster."""
 
+import sys
 from pathlib import Path
 
 import psutil
@@ -7,12 +8,14 @@ import pytest
 
 import patchlens
 from patchlens import PatchlensError
-from patchlens.testing import ROWS
+from patchlens.testing import ROWS, save_tiny_model
 from support import ROOT, close
+from test_plugins import HOOK, install
 
 TASK = [{**row, "id": f"{copy}-{i}"} for copy in range(12) for i, row in enumerate(ROWS)]
 MORTAL = """
 import os, signal
+import sys
 from pathlib import Path
 from patchlens import Method, Row
 from mortal_helper import FOLDER
@@ -60,3 +63,39 @@ def test_two_workers_give_the_rows_of_a_local_run(tiny):
         assert lab.run("attribution", task=ROWS, params={"confirm": 2}).frame("attribution_exact").height == 24
         with pytest.raises(PatchlensError, match="Did you mean 'subject'"):
             lab.run("patching", task=TASK, params={"positions": "subjet"})
+
+
+LATE = """
+from patchlens import Method, Row
+import far_helper
+
+class Sum(Row):
+    value: int
+
+class Late(Method):
+    needs_model = needs_task = False
+    tables = (Sum,)
+    def run(self, model, prompts):
+        from late_helper import get
+        yield Sum(value=get() + far_helper.N)
+"""
+
+
+def test_workers_run_the_drivers_code_or_refuse(tmp_path, monkeypatch):
+    Path("far").mkdir()
+    Path("far/far_helper.py").write_text("N = 10")
+    Path("late.py").write_text(LATE)
+    Path("late_helper.py").write_text("def get(): return 1")
+    install("drifting", HOOK.format(name="drifting", table="drifting").replace("value=1", "value=N") + "N = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "far")
+    with patchlens.Lab(plugins=["late.py"], ray="local", workers=1) as lab:
+        assert lab.run("late").frame()["value"].item() == 11
+        Path("late_helper.py").write_text("def get(): return 2")
+        sys.modules["far_helper"].N = 20
+        assert lab.run("late").frame()["value"].item() == 22
+
+        Path("drifting.py").write_text(Path("drifting.py").read_text().replace("N = 1", "N = 2"))
+        lab._cluster.replace_all()  # As after a worker's death: the new one imports the edited package.
+        with pytest.raises(PatchlensError, match="A worker's method 'drifting' differs from the driver's"):
+            lab.run("drifting", save_tiny_model("model"), ROWS)

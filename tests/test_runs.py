@@ -1,15 +1,14 @@
 """A run's identity: when the store answers, and when it must not."""
 
-import importlib
 import shutil
-import sys
 import time
 from pathlib import Path
 
 import pytest
 
 import patchlens
-from patchlens import Example, Method, PatchlensError, Row, Saved
+from patchlens import Example, Method, Metric, PatchlensError, Row, Saved
+from patchlens.host import chunks
 from patchlens.host.recorder import Recorder
 from patchlens.testing import ROWS, save_tiny_model
 from support import ROOT, family_model
@@ -66,9 +65,7 @@ def test_edited_code_is_never_answered_from_the_store(tiny):
         (False, 6),
     ]
     Path(f"{helper}.py").write_text("OFFSET = 100")
-    assert run() == (True, 1)  # The old code is still what runs.
-    importlib.reload(sys.modules[helper])
-    assert run() == (False, 101)
+    assert [run(), run()] == [(False, 101), (True, 101)]
 
 
 def test_edited_data_weights_and_options_are_never_answered_from_the_store():
@@ -106,33 +103,63 @@ def test_what_cannot_be_fingerprinted_is_always_computed(lab):
     assert [(run.reused, run.info["fingerprint"]) for run in runs] == [(False, None)] * 4
 
 
-class Fragile(Method):
+def test_a_loaded_model_is_recorded_by_name_but_never_answered_from_the_store(lab, tiny):
+    from transformers import AutoModelForCausalLM
+
+    named = lab.run("evaluate", task=ROWS, model_options={"replay": False}).info
+    loaded = patchlens.load(tiny, replay=False)
+    for run in (lab.run("evaluate", loaded, ROWS), lab.run("evaluate", loaded, ROWS)):
+        assert (run.reused, run.info["fingerprint"]) == (False, None)
+        assert all(run.info[column] == named[column] for column in ("model", "model_revision", "model_options"))
+    raw = lab.run("evaluate", AutoModelForCausalLM.from_pretrained(tiny), ROWS).info
+    assert (raw["model"], raw["fingerprint"]) == (tiny, None)
+
+
+def test_a_run_leaves_a_loaded_model_its_seed_and_uses_its_metrics(lab, tiny):
+    loaded = patchlens.load(tiny)
+    loaded.seed, loaded.metrics = 7, {"three": Metric("three", lambda output: output.residual[..., 0] * 0 + 3)}
+    run = lab.run("patching", loaded, ROWS[:2], params={"metric": "three", "seed": 1, "layers": "0"})
+    assert run.frame()["value"].unique().to_list() == [3]
+    assert (loaded.seed, list(loaded.metrics)) == (7, ["three"])
+
+
+def test_a_run_is_identified_without_its_device(tiny):
+    first = patchlens.run("evaluate", tiny, ROWS, device="cpu")
+    assert patchlens.run("evaluate", tiny, ROWS, device="cuda:99").run_id == first.run_id
+    for device, force in (("cuda:99", True), ("gpu", False)):
+        with pytest.raises(PatchlensError, match=f"The device '{device}' cannot be used"):
+            patchlens.run("evaluate", tiny, ROWS, device=device, force=force)
+
+
+class Counting(Method):
     needs_model = False
     tables = (Count,)
 
     def run(self, model, prompts):
-        SEEN.append(prompts[0].id)
         yield Count.columns(value=[int(prompt.id) for prompt in prompts])
-        if TROUBLE and prompts[0].id == "64":
-            raise TROUBLE.pop()
 
     def finish(self, context):
         yield Saved("total", context.sql('SELECT sum(value) FROM "count" WHERE run_id = $run').to_torch())
 
 
-SEEN, TROUBLE = [], []
-
-
 @pytest.mark.parametrize("error, status", [(KeyboardInterrupt(), "interrupted"), (ValueError("no"), "failed")])
-def test_a_run_resumes_with_no_row_missing_or_doubled(error, status):
+def test_a_run_resumes_with_no_row_missing_or_doubled(error, status, monkeypatch):
     task = [Example(str(i), [i]) for i in range(100)]
-    TROUBLE[:] = [error]
+    seen, trouble, compute = [], [error], chunks.compute
+
+    def fragile(method, model, prompts):
+        seen.append(prompts[0].id)
+        if trouble and prompts[0].id == "64":
+            raise trouble.pop()
+        return compute(method, model, prompts)
+
+    monkeypatch.setattr(chunks, "compute", fragile)
     with pytest.raises(type(error)):
-        patchlens.run(Fragile, task=task)
+        patchlens.run(Counting, task=task)
     assert patchlens.runs().select("status", "chunks").rows() == [(status, "2/4")]
-    SEEN.clear()
-    run = patchlens.run(Fragile, task=task)
-    assert SEEN == ["64", "96"]
+    seen.clear()
+    run = patchlens.run(Counting, task=task)
+    assert seen == ["64", "96"]
     assert (sorted(run.frame()["value"]), run.tensor("total").item()) == (list(range(100)), 4950)
     assert (patchlens.runs().height, run.status, run.info["error"]) == (1, "done", None)
 
@@ -146,8 +173,8 @@ def test_ctrl_c_during_the_last_write_leaves_a_finished_run(monkeypatch):
 
     monkeypatch.setattr(Recorder, "finish", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        patchlens.run(Fragile, task=[Example("7", [7])])
-    run = patchlens.run(Fragile, task=[Example("7", [7])])
+        patchlens.run(Counting, task=[Example("7", [7])])
+    run = patchlens.run(Counting, task=[Example("7", [7])])
     assert (run.reused, run.tensor("total").item()) == (True, 7)
 
 

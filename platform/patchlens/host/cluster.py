@@ -35,6 +35,11 @@ class Cluster:
         elif self._owns_ray:
             try:
                 ray.init(address, logging_level="error")
+            except ray.exceptions.AuthenticationError:
+                raise PatchlensError(
+                    f"The Ray cluster at {address} needs its token. Copy ~/.ray/auth_token from the first machine, or "
+                    "name that file in RAY_AUTH_TOKEN_PATH, and set RAY_AUTH_MODE=token."
+                ) from None
             except (ConnectionError, ValueError) as error:
                 raise PatchlensError(f"Could not reach the Ray cluster at {address}: {error}") from None
         resources, nodes = ray.cluster_resources(), [node for node in ray.nodes() if node["Alive"]]

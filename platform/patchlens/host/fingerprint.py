@@ -1,150 +1,158 @@
 """A run's identity: a digest of all that decides its numbers."""
 
-import ast
 import hashlib
 import json
 import os
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import is_dataclass
-from functools import lru_cache
-from importlib.util import resolve_name
-from pathlib import Path
+from collections.abc import Collection, Iterable
 from typing import Any
 
-import numpy as np
-import torch
-
-from patchlens.contracts import sources
+from patchlens.contracts.adapter import Family
+from patchlens.contracts.method import Method
 from patchlens.contracts.metric import Metric
 from patchlens.contracts.options import Plugin
+from patchlens.contracts.task import Example, Task
+from patchlens.host.identity import Unknowable, modules
+from patchlens.host.identity.code import Code
+from patchlens.host.identity.files import cache_folder, contents, digest_files
+from patchlens.host.identity.options import CodeAndFiles
+from patchlens.host.progress import say
 
-_DIGEST_IS_CACHED_FROM = 2**26  # Bytes.
+__all__ = ["UNKNOWABLE", "cache_folder", "code_of", "digest_files", "fingerprint"]
+
+UNKNOWABLE = object()  # Among the parts of an identity, it stands for something that cannot be known.
 
 
-class Unknowable(Exception):
-    """Something that decides the numbers cannot be fingerprinted."""
+def fingerprint(parts: object, metrics: Iterable[Metric], *, quiet: bool = False) -> str | None:
+    """The digest of plugins, their code and options, and plain data. It covers each metric that they may use.
 
-
-def fingerprint(parts: object, metrics: Iterable[Metric]) -> str | None:
-    """The digest of plugins, their code and options, and plain data. It covers each metric that any of them names."""
+    It is None if any of that cannot be known.
+    """
+    identity = _Identity()
     try:
-        text = json.dumps(parts, default=_plain, sort_keys=True)
-        named = [metric for metric in metrics if f'"{metric.name}"' in text or f"'{metric.name}'" in text]
-        text += json.dumps(named, default=_plain)
-    except Unknowable:
+        text = identity.text(parts)
+        used = [metric for metric in metrics if identity.may_use(metric, text)]
+        text += identity.text(sorted(used, key=lambda metric: metric.name))
+    except Exception as error:  # A user's objects can fail in any way when they are looked into.
+        reason = str(error) if isinstance(error, Unknowable) else f"identifying it raised {error!r}"
+        if reason and not quiet:
+            say(f"This run is stored, but will not be returned or resumed: {reason}.")
         return None
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _plain(value: Any) -> object:
-    if isinstance(value, Plugin):
-        options = {name: _with_files(option) for name, option in value}
-        return value.name, options, [_code(cls) for cls in type(value).__mro__ if issubclass(cls, Plugin)]
-    if isinstance(value, Metric):
-        return value.name, value.whole_answer, _code(value.compute)
-    if isinstance(value, torch.Tensor):
-        return list(value.shape), hashlib.sha256(value.double().numpy(force=True).tobytes()).hexdigest()
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if is_dataclass(value):
-        return vars(value)
-    if isinstance(value, set | frozenset | range):
-        return sorted(value)
-    if hasattr(value, "model_dump"):
-        return value.model_dump()
-    if isinstance(value, Path) or type(value).__module__ in ("datetime", "decimal"):
-        return str(value)
-    raise Unknowable
+def code_of(thing: object) -> CodeAndFiles:
+    """A walk that takes the packages of a plugin's class or a metric for its own code, even if they are installed."""
+    if isinstance(thing, Metric):
+        homes = [getattr(thing.compute, "func", thing.compute)]  # It may be a `partial`.
+    else:
+        homes = [cls for cls in getattr(thing, "__mro__", ()) if issubclass(cls, Plugin)]
+    return CodeAndFiles({modules.top(home.__module__) for home in homes})
 
 
-def _with_files(option: object) -> object:
-    """An option, and the contents of any file that it names."""
-    if isinstance(option, list | tuple):
-        return [_with_files(item) for item in option]
-    if isinstance(option, Path) and option.is_dir():
-        return str(option), digest_files(path for path in option.rglob("*") if path.is_file())
-    if isinstance(option, Path | str) and os.path.isfile(path := os.path.expanduser(option)):
-        return str(option), digest_files([Path(path)])
-    return option
+class _Identity:
+    def __init__(self) -> None:
+        self._strings: set[str] = set()  # In the plugins' code.
+        self._has_own_method = False
+
+    def text(self, parts: object) -> str:
+        try:
+            return json.dumps(parts, default=self._plain)
+        except TypeError:  # JSON has no form for some key.
+            return json.dumps(_with_plain_keys(parts), default=lambda value: _with_plain_keys(self._plain(value)))
+
+    def may_use(self, metric: Metric, text: str) -> bool:
+        """Built-in methods spell a metric's name out, or take it from an option. Others may compute the name."""
+        return self._has_own_method or metric.name in self._strings or json.dumps(metric.name) in text
+
+    def _plain(self, value: Any) -> object:
+        if value is UNKNOWABLE:
+            raise Unknowable
+        if type(value) in (Example, Family):
+            return vars(value)
+        if isinstance(value, Plugin):
+            return self._plugin(value)
+        if isinstance(value, Metric):
+            code = code_of(value)
+            described = code.describe(vars(value)), code.finish()
+            _check_reads(code, None, ())
+            return described
+        return self._other(value)
+
+    def _other(self, value: object) -> object:
+        code = CodeAndFiles(())
+        return code.describe_option(value, names_files=lambda text: False), code.finish()
+
+    def _plugin(self, plugin: Plugin) -> object:
+        cls, code = type(plugin), code_of(type(plugin))
+        described = [plugin.name, code.describe(cls), code.finish()]
+        if modules.is_built_in(cls.__module__):
+            described += [(name, _built_in_option(getattr(plugin, name))) for name in cls.model_fields]
+        else:
+            described += self._own(plugin, code)
+        self._strings |= code.strings
+        return described
+
+    def _own(self, plugin: Plugin, code: CodeAndFiles) -> list[object]:
+        """The state and options of a plugin that did not come with patchlens."""
+        private = {name: value for name, value in (plugin.__pydantic_private__ or {}).items() if name != "_prepared"}
+        described = [code.describe(private)]
+        safe_to_read = set()
+        for name, value in {**vars(plugin), **(plugin.__pydantic_extra__ or {})}.items():
+            if isinstance(value, Task):
+                described.append((name, value, _examples(value)))
+                continue
+            is_read = any(read.option == name for _, read in code.reads)
+            files_before = code.files_found
+            described.append((name, code.describe_option(value, names_files=bool if is_read else _has_a_word)))
+            if name in type(plugin).model_fields and (code.files_found > files_before or _is_empty(value)):
+                safe_to_read.add(name)
+        described.append(code.finish())  # An option may have brought more code.
+        # What a task reads shows in its examples. A model source answers for its reads, and a trainer for its folder.
+        if isinstance(plugin, Method):
+            self._has_own_method |= plugin.needs_model
+            _check_reads(code, type(plugin), safe_to_read)
+        elif isinstance(plugin, Task) and type(plugin).reference is not Task.reference:
+            described.append(_examples(plugin, of_reference=True))
+        return described
 
 
-def _code(thing: Any) -> list[str]:
-    """The code of the module that defines a class or function, and of the neighbours that it imports."""
-    name = getattr(thing, "__module__", "")
-    if name.partition(".")[0] == "patchlens":
-        return []
-    file = sources.file_of(sys.modules.get(name))
-    # What a function defines may depend on that function's arguments, which cannot be seen.
-    if file is None or "<locals>" in getattr(thing, "__qualname__", "<locals>") or sources.source(name) is None:
-        raise Unknowable
-    is_loose = "." not in name and file.name != "__init__.py"
-    root = file.parents[name.count(".") + (file.name == "__init__.py")]
-    texts, waiting = {}, [name]
-    while waiting:
-        module = waiting.pop()
-        source = sources.source(module) or _on_disk(root, module)
-        if module in texts or source is None:
-            continue
-        package = module if root.joinpath(*module.split(".")).is_dir() else module.rpartition(".")[0]
-        texts[module], imports = _without_figures(source, package)
-        for other, member in imports:
-            if member and _on_disk(root, f"{other}.{member}") is not None:
-                other = f"{other}.{member}"
-            top = other.partition(".")[0]
-            beside = is_loose and ((root / f"{top}.py").is_file() or (root / top).is_dir())
-            if top != "patchlens" and (top == name.partition(".")[0] or (beside and root.name != "site-packages")):
-                waiting.append(other)
-    return sorted(texts.values())
+def _with_plain_keys(value: object) -> object:
+    if isinstance(value, dict):
+        return {"items": [_with_plain_keys(item) for item in value.items()]}
+    return [_with_plain_keys(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _on_disk(root: Path, module: str) -> bytes | None:
-    path = root.joinpath(*module.split("."))
-    return next((file.read_bytes() for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()), None)
+def _built_in_option(value: object) -> object:
+    """Built-ins give the type `Path` to what they read, so the text within their rows need not be looked up."""
+    if isinstance(value, Task):
+        return value, _examples(value)
+    if isinstance(value, str) and os.path.isfile(os.path.expanduser(value.replace("\0", ""))):
+        return value, contents(value)
+    return value
 
 
-@lru_cache(maxsize=256)
-def _without_figures(source: bytes, package: str) -> tuple[str, list[tuple[str, str | None]]]:
-    """A module's code without comments, layout and the functions `plot` and `plot_*`; and what that code imports."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef):
-            node.body = [
-                part
-                for part in node.body
-                if not (isinstance(part, ast.FunctionDef) and part.name.partition("_")[0] == "plot")
-            ]
-    return ast.dump(tree), list(_imports(tree, package))
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str | list | tuple | dict) and not value)
 
 
-def _imports(tree: ast.AST, package: str) -> Iterator[tuple[str, str | None]]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from ((alias.name, None) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from ((module, alias.name) for alias in node.names)
+def _has_a_word(text: str) -> bool:
+    """An option such as "." or "/" is far more often a separator than a folder."""
+    return any(map(str.isalnum, text))
 
 
-def cache_folder() -> Path:
-    """Where patchlens keeps what it can make again: $XDG_CACHE_HOME/patchlens, by default under ~/.cache."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "patchlens"
+def _examples(task: Task, of_reference: bool = False) -> list[Example]:
+    try:
+        return list((task.reference() if of_reference else task).examples())
+    except Exception:  # If the run needs them, it will meet the same error and report it.
+        raise Unknowable from None
 
 
-def digest_files(paths: Iterable[Path]) -> str:
-    """A digest of the names and contents of files. A large file is read again only after it has changed."""
-    return hashlib.sha256(repr(sorted((path.name, _digest(path)) for path in paths)).encode()).hexdigest()
-
-
-def _digest(path: Path) -> str:
-    stat = path.stat()
-    state = repr((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
-    note = cache_folder() / "digests" / hashlib.sha256(state.encode()).hexdigest()
-    if note.is_file() and len(known := note.read_text()) == 64:
-        return known
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if stat.st_size >= _DIGEST_IS_CACHED_FROM:
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
-    return digest
+def _check_reads(code: Code, plugin: type | None, options: Collection[str]) -> None:
+    """Refuse code that reads anything but the files and folders that its `options` name."""
+    classes = [cls.__qualname__ for cls in plugin.__mro__] if plugin else []
+    for function, read in code.reads:
+        if read.option not in options or function.co_qualname.rpartition(".")[0] not in classes:
+            raise Unknowable(
+                f"`{read.name}` in line {read.line} of {function.co_filename} reads something that no option names. "
+                "Read it at import, or straight from an option, as in `open(self.path)`"
+            )

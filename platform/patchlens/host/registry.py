@@ -1,13 +1,10 @@
 """Finds plugins, and looks them up by name."""
 
-import hashlib
 import inspect
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,6 +18,7 @@ from patchlens.contracts.metric import Metric
 from patchlens.contracts.study import Study
 from patchlens.contracts.task import Task
 from patchlens.errors import PatchlensError, unknown
+from patchlens.host.loose import load_file
 from patchlens.host.progress import say
 
 # Each kind of plugin: its hook, and its class.
@@ -62,7 +60,7 @@ class Registry:
                 self._report(origin, f"was not loaded: {type(error).__name__}: {error}")
         for plugin in plugins:
             if isinstance(plugin, str | os.PathLike):
-                self._add_module(_load_file(Path(plugin)), str(plugin), loose=True)
+                self._add_module(load_file(Path(plugin)), str(plugin), loose=True)
             elif isinstance(plugin, ModuleType):
                 self._add_module(plugin, plugin.__name__, loose=True)
             else:
@@ -162,22 +160,6 @@ def _table_names(producer: type[Producer]) -> list[str]:
 
 def _defines(module: ModuleType, value: object) -> bool:
     if isinstance(value, Metric | Family):
-        return isinstance(value, Family) or value.compute.__module__ == module.__name__
+        return isinstance(value, Family) or getattr(value.compute, "func", value.compute).__module__ == module.__name__
     is_own = isinstance(value, type) and value.__module__ == module.__name__
     return is_own and kind_of(value) is not None and not inspect.isabstract(value)
-
-
-def _load_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
-    spec = spec_from_file_location(f"loose_{hashlib.sha256(bytes(path)).hexdigest()[:12]}", path)
-    if spec is None or not path.is_file():
-        raise PatchlensError(f"The plugin {path} is not a Python file.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    try:
-        # Compiled afresh, since cached bytecode can miss an edit made within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
-        raise PatchlensError(f"The plugin {path} failed to import: {type(error).__name__}: {error}") from error
-    return module

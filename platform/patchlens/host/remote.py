@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import secrets
-import sys
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import ray
 import torch
-from ray import cloudpickle
 
-from patchlens.contracts import sources
 from patchlens.contracts.task import Example
 from patchlens.errors import PatchlensError
 from patchlens.host.chunks import Outcome
 from patchlens.host.job import Ask, Job
 from patchlens.host.loading import ModelRequest
+from patchlens.host.parcel import files_of, pack, unpack
 from patchlens.host.progress import say
 from patchlens.host.registry import Registry
 
@@ -43,13 +39,12 @@ class Worker:
     def _take_up(self, key: str, payload: bytes) -> Job:
         torch.set_num_threads(self.threads)
         if key != self.key:
-            method, task, plugins, wanted = cloudpickle.loads(payload)
-            registry = Registry(plugins)
+            parcel, registry = unpack(payload)
+            method, task, wanted = parcel.method, parcel.task, parcel.model
             if wanted and (self.held is None or self.held[0] != wanted):
-                target, options, device, revision = wanted
-                self.held, request = None, ModelRequest(registry, target, options, device)
-                if request.resolve().get("revision") != revision:
-                    raise PatchlensError(f"A worker's copy of {target} differs from the driver's.")
+                self.held, request = None, ModelRequest(registry, wanted.target, wanted.options, wanted.device)
+                if files_of(request) != wanted.files:
+                    raise PatchlensError(f"A worker's copy of {wanted.target} differs from the driver's.")
                 self.held = wanted, request
             if wanted and self.held:
                 self.held[1].model.metrics = registry.all("metric")
@@ -153,17 +148,5 @@ class RemoteJob:
         self.cluster.replace(worker)
 
     def _pack(self) -> tuple[str, Any]:
-        """Loose files and their neighbours travel as code, since a worker may not be able to import them."""
-        method, task, request, wanted = self.job.method, self.job.task, self.job.request, None
-        if request:
-            if not isinstance(request.target, str):
-                raise PatchlensError("Ray workers load the model themselves. Name it, and do not pass a loaded one.")
-            target = os.path.abspath(request.target) if os.path.isdir(request.target) else request.target
-            wanted = target, request.options, request.device, request.resolve().get("revision")
-        plugins = [entry.plugin for kind in self.registry.entries.values() for entry in kind.values() if entry.loose]
-        modules = [sys.modules.get(getattr(plugin, "compute", plugin).__module__) for plugin in (*plugins, method)]
-        folders: set[Path] = {file.parent for m in modules if m and not m.__package__ and (file := sources.file_of(m))}
-        for module in list(sys.modules.values()):
-            if (file := sources.file_of(module)) and file.parent in folders and file.parent.name != "site-packages":
-                cloudpickle.register_pickle_by_value(module)
-        return secrets.token_hex(8), ray.put(cloudpickle.dumps((method, task, plugins, wanted)))
+        """The job under a new key, in Ray's object store."""
+        return secrets.token_hex(8), ray.put(pack(self.job, self.registry))
