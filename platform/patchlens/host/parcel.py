@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from pydantic import BaseModel
 from ray import cloudpickle
 
 from patchlens.contracts import sources
@@ -61,6 +62,7 @@ def pack(job: Job, registry: Registry) -> bytes:
     travelling, helpers = _own_modules([*loose, *(cls for cls in used if cls not in installed.values())])
     digests = {key: _digest(plugin) for key, plugin in installed.items()}
     parcel = Parcel(job.method, job.task, _wanted(job.request), loose, helpers, digests, NUMERICS)
+    _build([*loose, *job.method.tables, *(value for module in travelling for value in vars(module).values())])
     for module in travelling:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -102,6 +104,13 @@ def _wanted(request: ModelRequest | None) -> WantedModel | None:
         raise PatchlensError("Ray workers load the model themselves. Name it, and do not pass a loaded one.")
     target = os.path.abspath(request.target) if os.path.isdir(request.target) else request.target
     return WantedModel(target, request.options, request.device, files_of(request), request.resolve().get("source"))
+
+
+def _build(values: list[Any]) -> None:
+    """Pydantic builds a class when it is first used. One that is sent unbuilt would wreck a worker's built copy."""
+    for value in values:
+        if isinstance(value, type) and issubclass(value, BaseModel) and value is not BaseModel:
+            value.model_rebuild(raise_errors=False)
 
 
 def _digest(plugin: object) -> str | None:
