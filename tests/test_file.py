@@ -116,9 +116,12 @@ def test_tags_of_a_csv_equal_those_of_json():
     assert {e.subset for e in read("prompt,subset\na,caf\u00e9\nb,cafe\u0301\n")} == {"café"}
 
 
-def test_splits_are_honoured_or_kept_as_tags():
+def test_splits_are_honoured_or_refused(lab):
     examples = read("prompt,split\na,training\nb, Testing\nc,TRAIN\n")
     assert [e.split for e in examples] == [e.tags["split"] for e in examples] == ["train", "test", "train"]
+    assert read("prompt,split,kind\nRex is,train,a\nMax is,test,b\nSam is,validation,a\n")[2].split == "validation"
+    with pytest.raises(PatchlensError, match="validation"):
+        lab.run("probing", task="data.csv", params={"label": "kind"})
     assert read("prompt,split\na,dev\n", tags="split") == [Example("0", "a", tags={"split": "dev"})]
 
 
@@ -197,7 +200,6 @@ def test_spans_by_their_text(model):
         ("text,kind\nHello,prompt\nBye,reply\n", "a.csv", "-T columns=prompt:NAME"),
         ("prompt,corrupt_prompt,corrupt_span_x\na,b,b\n", "a.csv", "line 2: corrupt_span_x needs span_x"),
         ("prompt,span_x,corrupt_span_x\na,a,b\n", "a.csv", "line 2: corrupt_span_x needs corrupt_prompt"),
-        ("prompt,split\na,train\nb,validation\n", "a.csv", "line 3: split is 'validation'.*-T tags=split"),
         ("prompt,answer,answer_id\na,b,3\n", "a.csv", "both answer and answer_id"),
         ("prompt,answer_id\na,Paris\n", "a.csv", "line 2: answer_id should be token ids"),
         ("prompt\tanswer\na\tb\n", "a.txt", "every line of a .txt file is a prompt"),

@@ -153,5 +153,6 @@ def test_separators():
     assert separators(lines, "data.jsonl") == ["", None]
     assert separators(lines, "data.jsonl", separator="\\n") == ["", "\n"]
     assert separators("prompt,answer\na,b\n", separator="") == [""]
+    assert separators("prompt,answer,separator\na,b,\n", separator="") == [""]
     with pytest.raises(PatchlensError, match="separator would have no effect"):
         read("prompt,answer,separator\na,b,\n", separator=" ")

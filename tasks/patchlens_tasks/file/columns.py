@@ -141,7 +141,7 @@ def _check_nothing_is_missed(
     typed = "-T columns=" + shlex.quote(",".join(f"{ours}:{theirs}" for ours, theirs in suggested.items()))
     if "prompt" not in sources:
         raise PatchlensError(
-            f"there is no prompt, since there is no header with a column `prompt`. The columns are: {listed(columns)}. "
+            f"there is no header with a column `prompt`. The columns are: {listed(columns)}. "
             f"Say which is which, as in {typed}"
         )
     looks = ", and ".join(f"the column {theirs!r} looks like `{ours}`" for ours, theirs in likely.items())

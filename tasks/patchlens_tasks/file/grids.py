@@ -30,10 +30,11 @@ def find_header(rows: Sequence[Sequence[str]], prompt_column: str) -> Header:
         for line, found in enumerate(names):
             if found & wanted:
                 return Header(line, certainty == 2, (certainty, len(found)))
-    line = next((line for line, found in enumerate(names) if len(found) > 1), None)
-    if line is None:
-        line = next((line for line, found in enumerate(names) if found), 0)
-    return Header(line, False, (0, len(names[line]) if names else 0))
+    for fewest in (2, 1):  # A row of one cell is more likely a title.
+        for line, found in enumerate(names):
+            if len(found) >= fewest:
+                return Header(line, False, (0, len(found)))
+    return Header(0, False, (0, 0))
 
 
 def check_title(place: str, rows: Sequence[Sequence[str]], header_line: int) -> None:

@@ -105,7 +105,7 @@ class RowReader:
         return self.separator if values.is_missing(value) else values.text("separator", value)
 
     def _tags(self, record: Record, layout: Layout) -> dict[str, Any]:
-        tags = {}
+        tags: dict[str, Any] = {}
         for name, column in layout.tags.items():
             value = record.get(column)
             if isinstance(value, Cell) and name != "system":
@@ -114,7 +114,7 @@ class RowReader:
                 continue
             if name == "system":  # The model may see it, so it keeps its white space.
                 tags[name] = values.text(name, value)
-            elif name == "split" and name in layout.sources:
+            elif name == "split" and name in layout.sources and isinstance(value, str):
                 tags[name] = values.side(value)
             else:
                 tags[name] = values.tag(value)

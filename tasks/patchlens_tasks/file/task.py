@@ -77,12 +77,11 @@ class File(Task):
                 raise PatchlensError(f"{record.where}: {error}") from None
             if places.setdefault(example.id, record.where) != record.where:
                 raise PatchlensError(f"{record.where}: the id {example.id!r} is also that of {places[example.id]}.")
-            takes_separator = takes_separator or _takes_separator(example, record, layout)
+            takes_separator = takes_separator or (example.separator == separator and _has_text_answer(example))
             yield example
         if self.separator is not None and not takes_separator:
             raise PatchlensError(
-                "The option separator would have no effect, since no row has an answer as text "
-                "and no separator of its own."
+                "The option separator would have no effect, since each row has its own, or has no answer as text."
             )
 
     def _records(self) -> list[Record]:
@@ -116,11 +115,9 @@ def _plain(row: dict[str, Any]) -> dict[str, Any]:
     return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()}
 
 
-def _takes_separator(example: Example, record: Record, layout: Layout) -> bool:
+def _has_text_answer(example: Example) -> bool:
     answers = [example.answer, example.wrong_answer]
-    has_text = any(isinstance(answer[0] if isinstance(answer, list) else answer, str) for answer in answers)
-    own = record.get(layout.sources["separator"]) if "separator" in layout.sources else None
-    return has_text and not isinstance(own, str)
+    return any(isinstance(answer[0] if isinstance(answer, list) else answer, str) for answer in answers)
 
 
 def _check_is_no_template(record: Record, layout: Layout, kept_tags: set[str]) -> None:

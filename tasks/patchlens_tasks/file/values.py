@@ -39,13 +39,9 @@ def label(column: str, value: object) -> str | None:
 
 
 def side(value: object) -> str | None:
+    """`train` or `test`. Any other word is passed on, for a method that needs the split to refuse."""
     name = label("split", value)
-    if name and name.lower() not in _SIDES:
-        raise PatchlensError(
-            f"split is {name!r}, but must be train or test. Relabel such rows, or keep the column as a plain tag "
-            "with -T tags=split"
-        )
-    return name and _SIDES[name.lower()]
+    return name and _SIDES.get(name.lower(), name)
 
 
 def unescaped(separator: str) -> str:
