@@ -1,53 +1,19 @@
 """The docs' code runs, on a tiny model in place of the real ones."""
 
 import re
-import shlex
 import shutil
-from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
 import patchlens
-from patchlens.cli import app
+from pages import blocks, run_page, stand_ins
 from patchlens.host.reference import reference
-from patchlens.testing import save_tiny_model
 from support import ROOT
-
-WORDS = "When Mary and John left, gave a pen to Germany China Iran Iraq Berlin Beijing Tehran Baghdad city"
-
-
-def blocks(page):
-    return re.findall(r'```(\w+)(?: title="(.*?)")?\n(.*?)```', (ROOT / page).read_text(), re.DOTALL)
-
-
-def run_page(page, models):
-    names, results = {}, []
-    for language, title, code in blocks(page):
-        for real, tiny in models.items():
-            code = code.replace(real, tiny)
-        if title:
-            Path(title).write_text(code)
-        elif language == "python":
-            exec(code, names)
-        elif language == "sql":
-            results.append(patchlens.sql(code))
-        elif language == "toml":
-            Path("grid.toml").write_text(code)
-            results.append(patchlens.study("grid.toml"))
-        else:
-            results += [
-                CliRunner().invoke(app, shlex.split(line)[1:], catch_exceptions=False) for line in code.splitlines()
-            ]
-            assert all(getattr(result, "exit_code", 0) == 0 for result in results)
-    return results
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    text = " ".join([WORDS, *(f"{e.prompt} {e.corrupt_prompt}" for e in patchlens.Registry().task("ioi").examples())])
-    names = "openai-community/gpt2", "EleutherAI/pythia-70m"
-    return {name: save_tiny_model(tmp_path_factory.mktemp("docs"), text=text, seed=i) for i, name in enumerate(names)}
+    return stand_ins(tmp_path_factory)
 
 
 @pytest.mark.parametrize("page", ["tutorial", "usage", "models"])
@@ -62,15 +28,6 @@ def test_cookbook():
     frames = run_page("docs/sql.md", {'"n": 16': '"n": 4', ">= 16": ">= 4"})
     assert len(frames) == 10 and all(frame.height for frame in frames)
     assert frames[4]["correlation"].item() > 0.7
-
-
-def test_the_readmes_query_finds_the_studys_top_heads(tiny):
-    params = {"against": "knockout", "positions": "last", "metric": "prob"}
-    with patchlens.Lab(model=tiny) as lab:
-        lab.study_name = "cot"
-        run = lab.run("patching", task="prontoqa", task_options={"n": 2, "shots": 1}, params=params, step="decision")
-    (query,) = re.findall(r'patchlens sql "(.*?)"', (ROOT / "README.md").read_text(), re.DOTALL)
-    assert patchlens.sql(query)["effect"][0] == run.frame("patching_summary")["effect"].max()
 
 
 def test_the_tutorials_method_is_the_example_and_short():

@@ -1,4 +1,5 @@
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import patchlens
 import stress
 from patchlens import PatchlensError
 from patchlens.testing import save_tiny_model
+from patchlens_store import Store, StoreError
 
 
 def test_kills_at_random_moments(tmp_path):
@@ -52,6 +54,58 @@ def test_a_full_disk(tmp_path):
     stress.check(tmp_path / "store.duckdb")
     stress.write(tmp_path, "store.duckdb", 0)
     stress.assert_undisturbed(tmp_path, "store.duckdb", [0, 1])
+
+
+def with_little_room(size, *arguments):
+    """Run Python where no file can grow past `size` bytes."""
+
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    return subprocess.run([sys.executable, *arguments], preexec_fn=limit, capture_output=True, text=True)
+
+
+def test_a_run_that_is_in_the_log_alone_is_reported_and_spoils_no_new_store(tmp_path, capsys):
+    Path("draws.py").write_text(stress.PLUGIN)
+    stress.write(tmp_path, "store.duckdb", 1)
+    run = ["-m", "patchlens", "run", "draws", "--plugin", "draws.py", "--task", "numbers", "-T", "n=5"]
+    done = with_little_room(256 * 1024, *run)
+    assert done.returncode == 0 and done.stderr.count("store.duckdb.wal alone") == 1, done.stderr
+    assert patchlens.runs()["status"].to_list() == ["done", "done"]
+
+    Path("store.duckdb").rename("moved.duckdb")
+    shutil.copy("store.duckdb.wal", "moved.duckdb.wal")
+    stress.write(tmp_path, "store.duckdb", 2)
+    assert patchlens.runs().height == 1 and "It was renamed" in capsys.readouterr().err
+    assert next(Path().glob("*.old")).read_bytes() == Path("moved.duckdb.wal").read_bytes()
+
+    patchlens.label("last", "kept", store="moved.duckdb")
+    assert not Path("moved.duckdb.wal").exists() and patchlens.runs(store="moved.duckdb").height == 2
+
+
+@pytest.mark.parametrize("form", ["parquet", "csv"])
+def test_an_export_to_a_full_disk_names_the_cause_and_can_be_repeated(tmp_path, form):
+    Path("draws.py").write_text(stress.PLUGIN)
+    stress.write(tmp_path, "store.duckdb", 1)
+    done = with_little_room(20_000, "-m", "patchlens", "export", "--format", form)
+    assert done.stderr.startswith(f"Error: Could not write export/draw.{form}:") and "too large" in done.stderr
+    assert Path(f"export/draw.{form}") in patchlens.export(out="export", format=form)
+
+
+def test_a_store_that_cannot_be_opened_for_a_look_is_left_to_duckdb(monkeypatch):
+    """On Windows, `open` fails so while a writer has the file."""
+    Store(create_missing=True)
+    Path("table.csv").write_text("a,b\n1,2\n")
+
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", refuse)
+        assert Store().records("SELECT count(*) AS n FROM runs") == [{"n": 0}]
+        with pytest.raises(StoreError, match="not a valid DuckDB database"):
+            Store("table.csv")
 
 
 class Trap:

@@ -123,7 +123,7 @@ def test_each_released_format_opens_whole(version, lab):
     with duckdb.connect("store.duckdb") as db:
         db.execute((ROOT / f"tests/formats/{version}.sql").read_text())
         tables = [name for (name,) in db.execute("SELECT table_name FROM duckdb_tables()").fetchall()]
-        before = {name: db.sql(f"FROM {name}").pl() for name in tables if name != "patchlens_format"}
+        before = {name: db.sql(f"FROM {name}").pl() for name in set(tables) - {"patchlens_format", "declarations"}}
     for name, frame in before.items():
         assert patchlens.sql(f"FROM {name}").select(frame.columns).equals(frame)
     old = patchlens.show("old")

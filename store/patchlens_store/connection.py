@@ -10,10 +10,11 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import duckdb
 from filelock import BaseFileLock, FileLock
@@ -32,6 +33,8 @@ _SECONDS_BEFORE_TELLING = 2.0
 
 # File locks belong to the process, so its threads take turns here.
 _turn = threading.RLock()
+# The stores of which the user has been told that their latest writes are in the log alone.
+_behind: set[Path] = set()
 
 
 class StoreError(Exception):
@@ -41,6 +44,21 @@ class StoreError(Exception):
 def lock(path: Path, name: str) -> BaseFileLock:
     """A lock beside the store, which the system frees when its holder dies."""
     return FileLock(path.with_name(path.name + ".locks") / name, thread_local=False)
+
+
+def log_of(path: Path) -> Path:
+    """Where DuckDB keeps what is committed until it has moved it to the file."""
+    return path.with_name(path.name + ".wal")
+
+
+def is_writable(path: Path) -> bool:
+    """A writer also needs the folder, for the log, and the folder of locks."""
+    places = (path, path.parent, path.with_name(path.name + ".locks"))
+    return all(os.access(place, os.W_OK) for place in places if place.exists())
+
+
+def tell(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -59,12 +77,40 @@ def connect(path: Path, *, write: bool = False, sealed: bool = True) -> Iterator
             yield db
             if write:
                 db.commit()
+                _move_log_to_file(db, path)
     except (duckdb.ConnectionException, duckdb.ResourceInUseException) as error:
         raise StoreError(f"This process has its own DuckDB connection to {path}. Close it, then try again.") from error
     except (duckdb.IOException, duckdb.FatalException, duckdb.TransactionException, OSError) as error:
         raise StoreError(f"Could not {'write' if write else 'read'} the store {path}: {error}") from error
     except duckdb.Error as error:
         raise StoreError(str(error)) from error
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # This is how DuckDB passes Ctrl-C on.
+            raise KeyboardInterrupt from None
+        raise
+
+
+def records(db: Connection, query: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:
+    cursor = db.execute(query, parameters)
+    names = [column[0] for column in cursor.description]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise StoreError(f"The query gives several columns named {twice[0]!r}. Name each one with AS, or leave it out.")
+    return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+
+def _move_log_to_file(db: Connection, path: Path) -> None:
+    """Closing the file does this too, but keeps quiet if it fails."""
+    try:
+        db.execute("CHECKPOINT")
+        _behind.discard(path)
+    except duckdb.Error as error:
+        if path not in _behind:
+            cause = str(error).splitlines()[0]
+            tell(
+                f"Warning: the latest results are in {log_of(path)} alone, since {path.name} could not be written: "
+                f"{cause}\nKeep the two files together. The first write after the disk has room makes them one again."
+            )
+        _behind.add(path)
 
 
 def _start(path: Path, write: bool) -> Connection:
@@ -116,7 +162,7 @@ def _wait_for(path: Path, attempt: Callable[[], Connection]) -> Connection:
             if time.monotonic() > tell_at:
                 holder = re.search(r"(?:held|already open) in\s+(.*?\(PID \d+\))", str(error), re.DOTALL)
                 who = holder[1] if holder else "another program"
-                print(f"Waiting for {path}, which is held by {who}. Close its connection.", file=sys.stderr, flush=True)
+                tell(f"Waiting for {path}, which is held by {who}. Close its connection.")
                 tell_at = float("inf")
             time.sleep(random.uniform(0.003, 0.03))
 
@@ -132,16 +178,29 @@ def create(path: Path, script: str) -> None:
             try:
                 with duckdb.connect(draft, config=_CONFIG) as db:
                     db.execute(f"BEGIN; {script}; COMMIT; CHECKPOINT")
+                _set_log_aside(path)
                 draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)
+                log_of(draft).unlink(missing_ok=True)
     except (duckdb.Error, OSError) as error:
         raise StoreError(f"Could not create the store {path}: {error}") from error
+
+
+def _set_log_aside(path: Path) -> None:
+    """A log without its store would be applied to the new one. It is kept, since its store may only have moved."""
+    if (log := log_of(path)).exists():
+        aside = log.rename(log.with_name(f"{log.name}.{time.time_ns()}.old"))
+        tell(f"{log.name} belongs to a store that is no longer at {path}. It was renamed {aside.name}.")
 
 
 def is_duckdb(path: Path) -> bool:
     """Check the file's magic bytes, since DuckDB would also open CSV, Parquet and SQLite files."""
     if not path.is_file():
         return False
-    with _turn, path.open("rb") as file:  # Closing any handle drops this process's locks on the file.
-        return file.read(12)[8:] == b"DUCK"
+    try:
+        with _turn, path.open("rb") as file:  # Closing any handle drops this process's locks on the file.
+            return file.read(12)[8:] == b"DUCK"
+    except PermissionError:
+        # On Windows a writer keeps readers out. Attaching the file waits for it, and refuses other kinds of file too.
+        return True

@@ -1,16 +1,26 @@
-"""The tables that every store has, the format's version, and migrations."""
+"""The tables that every store has, and the format's version."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from patchlens_store.connection import Connection, StoreError, connect, is_duckdb
-from patchlens_store.schema import Column, Table
-
-# MIGRATIONS[i] is the SQL that turns format i + 1 into format i + 2. Each released format has a dump in tests/formats.
-MIGRATIONS: list[str] = []
+from patchlens_store.migrations import MIGRATIONS
+from patchlens_store.schema import Column, Table, comment_script
 
 
 def version() -> int:
     return len(MIGRATIONS) + 1
+
+
+@dataclass(frozen=True)
+class _HostView(Table):
+    query: str
+
+    def script(self) -> str:
+        return f"CREATE VIEW {self.name} AS {self.query}; {self.comments()}"
+
+    def comments(self) -> str:
+        return comment_script("VIEW", self.name, self.comment, {c.name: c.comment for c in self.columns})
 
 
 def _table(name: str, comment: str, *columns: tuple[str, str, str]) -> Table:
@@ -18,6 +28,7 @@ def _table(name: str, comment: str, *columns: tuple[str, str, str]) -> Table:
 
 
 _RUN = ("run_id", "VARCHAR", "The run.")
+_LINK = (("study", "VARCHAR", "The study's name."), ("step", "VARCHAR", "The step's name."), _RUN)
 RUN_TABLES = (
     _table(
         "runs",
@@ -44,13 +55,14 @@ RUN_TABLES = (
         ("versions", "JSON", "Versions of Python and of the packages used."),
         ("audit_error", "DOUBLE", "Largest difference in logits between replay and plain passes: the rounding noise."),
         ("fingerprint", "VARCHAR", "Digest of all that decides the numbers. Null if that cannot be known."),
+        ("asked_at", "TIMESTAMP", "When the run was last started, resumed or returned from the store, in UTC."),
     ),
     _table(
-        "study_runs",
-        "The runs behind each step of a study. One run can serve several studies.",
-        ("study", "VARCHAR", "The study's name."),
-        ("step", "VARCHAR", "The step's name."),
-        _RUN,
+        "study_history",
+        "The runs behind each step of a study, for every time that it was run.",
+        *_LINK,
+        ("invocation", "VARCHAR", "Shared by the steps of one time that the study was run."),
+        ("linked_at", "TIMESTAMP", "When the step ended, in UTC."),
     ),
     _table(
         "examples",
@@ -85,8 +97,16 @@ RUN_TABLES = (
     ),
 )
 JSON_COLUMNS = [column.name for column in RUN_TABLES[0].columns if column.type == "JSON"]
+STUDY_RUNS = _HostView(
+    "study_runs",
+    "The runs behind each step of a study, the latest time that it was run. One run can serve several studies.",
+    tuple(Column(*column) for column in _LINK),
+    """SELECT study, step, run_id FROM study_history
+    QUALIFY invocation = arg_max(invocation, linked_at) OVER (PARTITION BY study) ORDER BY linked_at, rowid""",
+)
 TABLES = (
     *RUN_TABLES,
+    STUDY_RUNS,
     _table(
         "declarations",
         "The tables and views that methods declared.",
@@ -94,29 +114,53 @@ TABLES = (
         ("declared_as", "VARCHAR", "The name that the method gave it. Differs for rows of an earlier row model."),
         ("method", "VARCHAR", "The method that owns it."),
         ("query", "VARCHAR", "A view's query. Null for a table."),
+        ("outdated", "BOOLEAN", "Declared by an earlier patchlens. It is declared again when it is next read."),
     ),
     _table("patchlens_format", "Marks the file as a store.", ("version", "INTEGER", "The format's version.")),
 )
+# `run` takes what the command line takes as RUN. `last_run` is the finished run of a method that was last asked for.
+MACROS = """
+CREATE OR REPLACE MACRO run(wanted) AS (
+    SELECT coalesce(
+        CASE WHEN wanted = 'last' THEN arg_max(r.run_id, r.asked_at) END,
+        max(r.run_id) FILTER (wanted IN (r.run_id, r.label)),
+        CASE WHEN wanted <> '' AND count(*) FILTER (starts_with(r.run_id, wanted)) = 1
+            THEN max(r.run_id) FILTER (starts_with(r.run_id, wanted)) END,
+        error('No single run has the label or id ''' || wanted || '''. `patchlens runs` lists them.'))
+    FROM runs r);
+CREATE OR REPLACE MACRO last_run(wanted) AS (
+    SELECT coalesce(arg_max(r.run_id, r.asked_at), error('There is no finished run of ' || wanted || '.'))
+    FROM runs r WHERE r.method = wanted AND r.status = 'done')
+"""
 
 
 def script() -> str:
     """The SQL that makes an empty store."""
-    return "; ".join([*(table.script() for table in TABLES), f"INSERT INTO patchlens_format VALUES ({version()})"])
+    tables = [table.script() for table in TABLES]
+    return "; ".join([*tables, MACROS, f"INSERT INTO patchlens_format VALUES ({version()})"])
 
 
-def check_and_migrate(path: Path) -> None:
-    """Refuse, without writing, what is no store or is too new. Bring an older store up to date in one transaction."""
+def check(path: Path) -> bool:
+    """Refuse, without writing, what is no store or is too new. Returns whether the store has the present format."""
     if not is_duckdb(path):
         raise _not_a_store(path)
     with connect(path, sealed=False) as db:
         found = _stored_version(db, path)
     if found > version():
         raise StoreError(f"{path} has format {found}, and this patchlens reads up to {version()}. Upgrade patchlens.")
-    if found < version():
-        with connect(path, write=True) as db:
-            for migration in MIGRATIONS[_stored_version(db, path) - 1 :]:
-                db.execute(migration)
-            db.execute("UPDATE patchlens_format SET version = ?", [version()])
+    return found == version()
+
+
+def migrate(path: Path) -> None:
+    """Bring an older store up to date in one transaction."""
+    with connect(path, write=True) as db:
+        for migration in MIGRATIONS[_stored_version(db, path) - 1 :]:
+            db.execute(migration)
+        db.execute("UPDATE patchlens_format SET version = ?", [version()])
+        # What holds no data is made as in a new store, so that no migration need repeat it.
+        db.execute(f"DROP VIEW IF EXISTS {STUDY_RUNS.name}; {STUDY_RUNS.script()}; {MACROS}")
+        for table in TABLES:
+            db.execute(table.comments())
 
 
 def _not_a_store(path: Path) -> StoreError:

@@ -1,5 +1,6 @@
 """Tables and views as data, and how a declaration meets what a store already holds."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
@@ -10,6 +11,11 @@ from patchlens_store.connection import Connection, StoreError, literal
 def quote(name: str) -> str:
     """A name as an SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
+
+
+def words(query: str) -> set[str]:
+    """Among these is the name of every table that the query reads."""
+    return set(re.findall(r"\w+", query.lower()))
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class Table:
         return f"CREATE TABLE {quote(self.name)} ({columns}); {self.comments()}"
 
     def comments(self) -> str:
-        return _comments("TABLE", self.name, self.comment, {c.name: c.comment for c in self.columns})
+        return comment_script("TABLE", self.name, self.comment, {c.name: c.comment for c in self.columns})
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,16 @@ class View:
     comments: dict[str, str]
 
 
-def _comments(kind: str, name: str, comment: str, columns: dict[str, str]) -> str:
+@dataclass(frozen=True)
+class Declaration:
+    """All that one method keeps in a store."""
+
+    method: str
+    tables: tuple[Table, ...]
+    views: tuple[View, ...]
+
+
+def comment_script(kind: str, name: str, comment: str, columns: dict[str, str]) -> str:
     lines = [f"COMMENT ON {kind} {quote(name)} IS {literal(comment)}"]
     lines += [f"COMMENT ON COLUMN {quote(name)}.{quote(c)} IS {literal(text)}" for c, text in columns.items()]
     return "; ".join(lines)
@@ -107,7 +122,7 @@ def _declare_table(db: Connection, table: Table, method: str, exists: bool) -> N
         db.execute(f"ALTER TABLE {quote(table.name)} RENAME TO {quote(earlier)}")
         db.execute("UPDATE declarations SET name = ? WHERE name = ?", [earlier, table.name])
     db.execute(table.script())
-    db.execute("INSERT INTO declarations VALUES ($1, $1, $2, NULL)", [table.name, method])
+    db.execute("INSERT INTO declarations VALUES ($1, $1, $2, NULL, false)", [table.name, method])
 
 
 def _declare_view(db: Connection, view: View, method: str) -> None:
@@ -117,6 +132,6 @@ def _declare_view(db: Connection, view: View, method: str) -> None:
     )
     names = [name for name, *_ in db.execute(f"DESCRIBE {quote(view.name)}").fetchall()]
     comments = {name: view.comments.get(name) or name.replace("_", " ").capitalize() + "." for name in names}
-    db.execute(_comments("VIEW", view.name, view.comment, comments))
+    db.execute(comment_script("VIEW", view.name, view.comment, comments))
     db.execute("DELETE FROM declarations WHERE name = ?", [view.name])
-    db.execute("INSERT INTO declarations VALUES ($1, $1, $2, $3)", [view.name, method, view.query])
+    db.execute("INSERT INTO declarations VALUES ($1, $1, $2, $3, false)", [view.name, method, view.query])

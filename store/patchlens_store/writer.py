@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from patchlens_store.connection import Connection
@@ -35,6 +35,21 @@ class Writer:
         """Change the run's row."""
         assignments = ", ".join(f"{quote(name)} = ?" for name in columns)
         self.db.execute(f"UPDATE runs SET {assignments} WHERE run_id = ?", [*_plain(columns), self.run_id])
+
+    def make_last(self) -> None:
+        """Have `last` mean this run."""
+        self.update({"asked_at": self._after_all("runs", "asked_at")})
+
+    def link(self, study: str, invocation: str, step: str) -> None:
+        link = [study, step, self.run_id, invocation]
+        self.db.execute("DELETE FROM study_history WHERE (study, step, run_id, invocation) = (?, ?, ?, ?)", link)
+        moment = self._after_all("study_history", "linked_at")
+        self.db.execute("INSERT INTO study_history VALUES (?, ?, ?, ?, ?)", [*link, moment])
+
+    def _after_all(self, table: str, column: str) -> datetime:
+        """The present, unless a merged run came from a machine whose clock is ahead."""
+        (latest,) = self.db.execute(f"SELECT max({column}) FROM {table}").fetchall()[0]
+        return max(now(), latest + timedelta(microseconds=1)) if latest else now()
 
     def insert(self, table: str, rows: pa.Table) -> None:
         self.db.register("incoming", rows)

@@ -70,7 +70,7 @@ def print_table(records: Sequence[Mapping[str, object]]) -> None:
 
 
 def print_headline(run: Any) -> None:
-    records = run.store.records(run.headline_query())
+    records = run.store.sql(run.headline_query(), printable=True).to_dicts()
     used = [name for name in (records or [{}])[0] if any(record[name] is not None for record in records)]
     print(f"run {run.run_id}")
     print_table([{name: record[name] for name in used} for record in records])

@@ -13,7 +13,10 @@ from patchlens.host import api
 def run(
     method: Annotated[str, typer.Argument(help="See `patchlens list`.")],
     model: c.ModelName = None,
-    task: Annotated[str | None, typer.Option(help="A registered name, or a .csv or .jsonl file.")] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(help="A registered name, or a .csv, .tsv, .json, .jsonl, .ndjson, .parquet, .xlsx or .txt file."),
+    ] = None,
     model_options: c.ModelOptions = None,
     task_options: c.TaskOptions = None,
     params: c.Params = None,

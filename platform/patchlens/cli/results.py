@@ -11,7 +11,7 @@ import typer
 from patchlens.cli import common as c
 from patchlens.errors import unknown
 from patchlens.host import api
-from patchlens_store import Store, spreadsheet_safe
+from patchlens_store import spreadsheet_safe
 
 Format = Annotated[Literal["table", "csv", "json"], typer.Option(help="json is a list of objects.")]
 _TABLE_ROWS = 1000
@@ -20,7 +20,7 @@ _TABLE_ROWS = 1000
 @c.app.command()
 def sql(query: str, format: Format = "table", store: c.StorePath = None) -> None:
     """Query the store, read-only."""
-    frame = api.sql(query, store=store)
+    frame = api.open_store(store).sql(query, printable=True)
     if format == "json":
         print(frame.write_json())
     elif format == "csv":
@@ -40,7 +40,9 @@ def runs(format: Format = "table", store: c.StorePath = None) -> None:
 @c.app.command()
 def schema(table: Annotated[str | None, typer.Argument()] = None, store: c.StorePath = None) -> None:
     """List tables and views, with the comment of each column."""
-    tables = {name: list(columns) for name, columns in groupby(Store(store).schema(), lambda column: column["name"])}
+    tables = {
+        name: list(columns) for name, columns in groupby(api.open_store(store).schema(), lambda column: column["name"])
+    }
     if table and table not in tables:
         raise unknown("table", table, tables)
     for name in [table] if table else tables:

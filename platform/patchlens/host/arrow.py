@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 import patchlens_store
+from patchlens.contracts.method import Producer
 from patchlens.contracts.options import summary
 from patchlens.contracts.rows import GLOSSARY, Row, Rows, View
 from patchlens.errors import PatchlensError
-from patchlens_store import Column, Table
+from patchlens_store import Column, Declaration, Table
 
 _ARROW_TYPES = {"VARCHAR": pa.string(), "BIGINT": pa.int64(), "DOUBLE": pa.float64(), "BOOLEAN": pa.bool_()}
 
@@ -21,6 +22,10 @@ def table_of(row: type[Row]) -> Table:
 
 def view_of(view: View) -> patchlens_store.View:
     return patchlens_store.View(view.name, view.comment, view.query, view.comments)
+
+
+def declaration_of(producer: type[Producer]) -> Declaration:
+    return Declaration(producer.name, tuple(map(table_of, producer.tables)), tuple(map(view_of, producer.views)))
 
 
 def to_arrow(rows: Rows, row: type[Row]) -> pa.Table:

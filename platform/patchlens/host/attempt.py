@@ -3,7 +3,7 @@
 import platform
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -39,13 +39,15 @@ def attempt(
     """The run with this identity, which no other process works on within the block."""
     run_id = secrets.token_hex(6)
     state: Literal["new", "unfinished", "done"] = "new"
-    with store.claim(identity or run_id):
+    with nullcontext() if store.read_only else store.claim(identity or run_id):
         earlier = store.attempts(identity) if identity else []
         done = [run["run_id"] for run in earlier if run["status"] == "done"]
         if done and not force:
             run_id, state = done[0], "done"
         elif earlier and earlier[0]["status"] != "done" and (done or not force or isinstance(producer, Trainer)):
             run_id, state = earlier[0]["run_id"], "unfinished"
+        if state != "done":
+            store.require_writable()
         yield Attempt(
             store, producer, run_id, state, {"fingerprint": identity, **_provenance(registry, producer, task)}
         )

@@ -18,6 +18,7 @@ from patchlens.host import chunks
 from patchlens.host.lab import Lab
 from patchlens.host.loading import ModelRequest
 from patchlens.host.report import report_of_runs
+from patchlens.host.requests import check_inputs
 
 
 class _Block(BaseModel):
@@ -76,16 +77,34 @@ def _read(path: Path) -> _File:
     return grid
 
 
+def _cells(lab: Lab, block: _Run) -> list[dict[str, Any]]:
+    """A block's runs. Where only some of its methods use a model, or a task, the others run without."""
+    cells = list(_combinations(block.model_dump()))
+    known = lab.registry.all("method")
+    for part in ("model", "task"):
+        needs = [getattr(known.get(cell["method"]), f"needs_{part}", True) for cell in cells]
+        if any(needs):
+            without: dict[str, Any] = {part: None, f"{part}_options": {}}
+            cells = [cell if needed else cell | without for cell, needed in zip(cells, needs, strict=True)]
+    return [cell for i, cell in enumerate(cells) if cell not in cells[:i]]
+
+
 def run_grid(lab: Lab, path: Path) -> Report:
     grid = _read(path)
     lab.study_name = grid.name or path.stem
     trainings = [cell for block in grid.train for cell in _combinations(block.model_dump())]
-    cells = [cell for block in grid.run for cell in _combinations(block.model_dump())]
+    cells = [cell for block in grid.run for cell in _cells(lab, block)]
     for cell in (*trainings, *cells):
         try:
             _validate(lab, cell)
         except PatchlensError as error:
             raise PatchlensError(f"{path}, {cell.get('method') or 'train'}: {error} Nothing was run.") from None
+    if lab.model_options and lab.model is None:
+        raise PatchlensError(f"-M sets options of --model, and none was given. {path} can give model_options.")
+    takes_default = [not cell["model"] and lab.registry.get("method", cell["method"]).needs_model for cell in cells]
+    if lab.model is not None and not any(takes_default):
+        raise PatchlensError(f"--model would have no effect, since no [[run]] block of {path} lacks a model.")
+    lab.out.mkdir(parents=True, exist_ok=True)
     runs = []
     for cell in trainings:
         recipe = {**cell, "step": None, "params": {**cell["params"], "epochs": None}}
@@ -99,6 +118,8 @@ def run_grid(lab: Lab, path: Path) -> Report:
 def _validate(lab: Lab, cell: dict[str, Any]) -> None:
     kind = "method" if "method" in cell else "trainer"
     plugin: Method | Trainer = lab.configure(kind, cell[kind], cell["params"])
+    if isinstance(plugin, Method):
+        check_inputs(plugin, cell["model"], cell["model_options"], cell["task"], cell["task_options"])
     if isinstance(plugin, Trainer) or plugin.needs_task:
         if cell["task"] is None:
             raise PatchlensError("It needs a task.")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import gc
 import os
+import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, cast, get_args
 
 from patchlens.contracts.method import Method, Producer, Trainer
 from patchlens.contracts.options import Plugin, Resolved
@@ -19,11 +21,13 @@ from patchlens.errors import PatchlensError
 from patchlens.host import chunks, driver
 from patchlens.host.attempt import Attempt, attempt
 from patchlens.host.cluster import Cluster
+from patchlens.host.declarations import declared_by
 from patchlens.host.fingerprint import fingerprint
 from patchlens.host.job import Job
 from patchlens.host.loading import ModelRequest, choose_device
 from patchlens.host.progress import say
-from patchlens.host.registry import PluginLike, Registry
+from patchlens.host.registry import KINDS, PluginLike, Registry
+from patchlens.host.requests import check_inputs, option_rows, options_of
 from patchlens.host.stored import Run
 
 if TYPE_CHECKING:
@@ -34,6 +38,16 @@ if TYPE_CHECKING:
 
 Options = Mapping[str, Any] | None
 P = TypeVar("P", bound=Plugin)
+Arguments = ParamSpec("Arguments")
+
+
+def _in_turn(action: Callable[Concatenate[Lab, Arguments], Run]) -> Callable[Concatenate[Lab, Arguments], Run]:
+    @wraps(action)
+    def waiting(lab: Lab, /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Run:
+        with lab._turn:
+            return action(lab, *arguments, **keywords)
+
+    return waiting
 
 
 class Examples(Task):
@@ -48,7 +62,7 @@ class Examples(Task):
 class Lab:
     """Keeps a store, the plugins, the latest model and any Ray workers across runs. Use it in a `with` block.
 
-    `model` and `model_options` serve every run that names no model of its own.
+    `model` and `model_options` serve every run that names no model of its own. Threads' runs take turns.
     """
 
     def __init__(
@@ -71,27 +85,31 @@ class Lab:
         self._store_path, self._ray, self._n_workers = store, ray, workers
         self._held: tuple[object, ModelRequest] | None = None
         self._cluster: Cluster | None = None
+        self._invocation = secrets.token_hex(6)  # Tells this time that a study is run from the others.
+        self._turn = threading.RLock()  # Runs share the model and the workers, so threads take turns.
+        self._model_asked_for: object = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._cluster:
-            self._cluster.close()
-        self._held = self._cluster = None
+        with self._turn:
+            if self._cluster:
+                self._cluster.close()
+            self._held = self._cluster = None
 
     @cached_property
     def store(self) -> Store:
         from patchlens_store import Store  # Studies import this module, and a worker needs no DuckDB.
 
-        return Store(self._store_path, create_missing=True)
+        return Store(self._store_path, create_missing=True, declarations=partial(declared_by, self.registry))
 
     def sql(self, query: str, parameters: Sequence[object] = ()) -> pl.DataFrame:
         return self.store.sql(query, parameters)
 
     def option_rows(self, query: str) -> list[dict[str, Any]]:
-        """The rows of a query that was given as an option."""
-        return self.store.records(query)
+        """The rows of an option's query, which may mix runs or read another model's only if it names them."""
+        return option_rows(self.store, query, self._model_asked_for)
 
     def stored(self, name: str, producer: type[Producer] | None = None) -> Run:
         """A stored run, by id or label."""
@@ -101,9 +119,10 @@ class Lab:
     def configure(self, kind: str, plugin: str | type[P] | P, options: Options) -> P:
         """A plugin with its options validated, and queries, tasks and tensors among them resolved."""
         if isinstance(plugin, Plugin):
-            given = {name: getattr(plugin, name) for name in plugin.model_fields_set}
-            plugin, options = type(plugin), {**given, **(options or {})}
+            plugin, options = type(plugin), {**options_of(plugin), **(options or {})}
         cls: type[P] = self.registry.get(kind, plugin) if isinstance(plugin, str) else plugin
+        if not (isinstance(cls, type) and issubclass(cls, KINDS[kind][1])):
+            raise PatchlensError(f"{cls!r} is not a {kind}. Give a {kind}'s name, class or instance.")
         values = dict(options or {})
         for name in values.keys() & cls.model_fields.keys():
             field = cls.model_fields[name]
@@ -119,13 +138,20 @@ class Lab:
         """A task from its name, class or instance, from a file's path, or from rows or examples."""
         is_file = isinstance(task, str) and Path(task).suffix and task not in self.registry.all("task")
         if is_file or isinstance(task, os.PathLike):
+            if "path" in (options or {}):
+                raise PatchlensError(f"The task's file is given twice: as {os.fspath(task)} and with -T path.")
             task, options = "file", {"path": task, **(options or {})}
         elif isinstance(task, list) and task and all(isinstance(item, Example) for item in task):
+            if "items" in (options or {}):
+                raise PatchlensError("The task's examples are given twice: as the task and as its option `items`.")
             return Examples.configure({"items": task, **(options or {})})
         elif not isinstance(task, str | type | Task):
+            if "rows" in (options or {}):
+                raise PatchlensError("The task's rows are given twice: as the task and as its option `rows`.")
             task, options = "file", {"rows": task.to_dicts() if hasattr(task, "to_dicts") else task, **(options or {})}
         return cast(Task, self.configure("task", task, options))
 
+    @_in_turn
     def run(
         self,
         method: str | type[Method] | Method,
@@ -139,7 +165,9 @@ class Lab:
         step: str | None = None,
     ) -> Run:
         """Run a method, or return the stored run that has the same identity. `step` names it within a study."""
-        chosen: Method = self.configure("method", method, params)
+        with self._asking_for(self.model if model is None else model):
+            chosen: Method = self.configure("method", method, params)
+        check_inputs(chosen, model, model_options, task, task_options)
         if model is None:
             model, model_options = self.model, {**(self.model_options or {}), **(model_options or {})}
         for needed, given, flag in ((chosen.needs_model, model, "model"), (chosen.needs_task, task, "task")):
@@ -162,6 +190,7 @@ class Lab:
 
         return self._once(chosen, made, identity, force, step, compute)
 
+    @_in_turn
     def train(
         self,
         task: Any,
@@ -175,7 +204,7 @@ class Lab:
         """Train a model into the folder `out`, going on from the checkpoints that are there."""
         chosen: Trainer = self.configure("trainer", trainer, params)
         made, folder, device = self.task(task, task_options), Path(out).expanduser(), choose_device(self.device)
-        identity = fingerprint([chosen, made, chunks.examples_of(made), str(folder.resolve())], ())
+        identity = fingerprint([chosen, made, chunks.examples_of(made), str(folder.resolve()), NUMERICS], ())
         compute = partial(driver.run_trainer, chosen, made, folder, device)
         return self._once(chosen, made, identity, not chosen.is_trained(made, folder), step, compute)
 
@@ -205,15 +234,36 @@ class Lab:
         with attempt(self.store, self.registry, producer, task, identity, force) as tried:
             if tried.state != "done":
                 compute(tried)
+        self._note(tried, step or producer.name)
         run = self.stored(tried.run_id, type(producer))
         run.reused = tried.state == "done"
-        if self.study_name:
-            self.store.link(self.study_name, step or producer.name, run.run_id)
         how = "found in the store" if run.reused else f"done in {time.perf_counter() - started:.1f} s"
         say(f"{step + ': ' if step else ''}run {run.run_id} ({run.title}) {how}")
         if not run.reused:
             self.registry.run_finished(run)
         return run
+
+    def _note(self, tried: Attempt, step: str) -> None:
+        """Link the run to the study, and make it `last` if it came from the store."""
+        is_behind = tried.state == "done" and not self.store.is_last(tried.run_id)
+        if self.store.read_only:
+            if is_behind:
+                say(f"The store is read-only, so `last` does not become {tried.run_id}: name the run by that id.")
+        elif is_behind or self.study_name:
+            with self.store.writing(tried.run_id) as writer:
+                if is_behind:
+                    writer.make_last()
+                if self.study_name:
+                    writer.link(self.study_name, self._invocation, step)
+
+    @contextmanager
+    def _asking_for(self, model: object) -> Iterator[None]:
+        """Within the block, options' queries are answered for this model."""
+        outer, self._model_asked_for = self._model_asked_for, model
+        try:
+            yield
+        finally:
+            self._model_asked_for = outer
 
     @contextmanager
     def _placed(self, job: Job) -> Iterator[Job | RemoteJob]:

@@ -117,6 +117,8 @@ class Recorder:
                 writer.declare(producer.name, map(table_of, producer.tables), map(view_of, producer.views))
             if columns:
                 (writer.update if self._status or self._is_resumed else writer.create)(columns)
+            if not self._status:
+                writer.make_last()
             for table, parts in by_table.items():
                 writer.insert(table, pa.concat_tables(parts))
         self._status = columns.get("status", self._status)

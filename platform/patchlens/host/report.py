@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
@@ -18,10 +19,12 @@ _TABLE_ROWS = 100
 
 def write_report(report: Report, store: Store, out: Path) -> Path:
     (out / "figures").mkdir(parents=True, exist_ok=True)
-    sections = []
+    sections: list[dict[str, Any]] = []
     for section in report.sections:
         frame, image = store.sql(section.sql), None
         name = re.sub(r"[^a-z0-9]+", "-", section.title.lower()).strip("-")[:80]
+        if not name or any(name == earlier["id"] for earlier in sections):  # Or one figure would overwrite another.
+            name = f"{name or 'section'}-{len(sections) + 1}"
         if section.draw and not frame.is_empty():
             figure, path = figures.new_figure(), out / "figures" / f"{name}.png"
             section.draw(frame, figure)

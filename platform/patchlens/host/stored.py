@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import html
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -61,7 +63,7 @@ class Run:
         query = producer.headline if producer and self.status == "done" else None
         name = next(iter(self.names(views=False)), "examples")
         query = query or f'SELECT * EXCLUDE (run_id) FROM "{name}" WHERE run_id = $run LIMIT 10'
-        return self._with_id(" ".join(query.split()))
+        return self._with_id(inspect.cleandoc(query))
 
     def sql(self, query: str) -> pl.DataFrame:
         """Query the store, with $run for this run's id."""
@@ -91,7 +93,20 @@ class Run:
         figure = figure or figures.new_figure()
         # A method's own figure may count on its summaries, which an unfinished or empty run lacks.
         is_whole = self.status == "done" and not self.headline().is_empty()
-        ((is_whole and self._find_producer(self.method)) or Producer).plot(self, figure)
+        producer = (is_whole and self._find_producer(self.method)) or Producer
+        producer.plot(self._with_defaults(producer), figure)
         partial = "" if self.status == "done" else f" ({self.status}: partial results)"
         figure.suptitle(figures.text(self.title + partial), fontsize=10)
         return figure
+
+    def _with_defaults(self, producer: type[Producer]) -> Run:
+        """A figure may ask for an option that its method gained after this run was stored."""
+        fields = producer.model_fields.items()
+        defaults = {
+            name: field.get_default(call_default_factory=True)
+            for name, field in fields
+            if name not in self.params and not field.is_required()
+        }
+        run = copy.copy(self)
+        run.params = defaults | self.params
+        return run
