@@ -45,6 +45,8 @@ def test_training_and_studies_refuse_what_they_would_drop():
 
 def test_a_labs_default_model_may_go_unused(lab):
     assert lab.run("histogram", task=ROWS).info["model"] is None
+    lab.study_name = "mine"
+    assert lab.run("histogram", lab.model, ROWS).reused
 
 
 def test_a_grid_gives_each_method_what_it_uses(tiny):

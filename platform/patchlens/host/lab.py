@@ -167,6 +167,8 @@ class Lab:
         """Run a method, or return the stored run that has the same identity. `step` names it within a study."""
         with self._asking_for(self.model if model is None else model):
             chosen: Method = self.configure("method", method, params)
+        if self.study_name and not chosen.needs_model:  # A study may hand its own model to every step.
+            model = model_options = None
         check_inputs(chosen, model, model_options, task, task_options)
         if model is None:
             model, model_options = self.model, {**(self.model_options or {}), **(model_options or {})}
