@@ -7,16 +7,36 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
+
+from patchlens import fonts
 
 __all__ = ["Figure", "facets", "heatmap", "heatmaps", "lines", "new_figure", "panels", "plot_default", "text"]
 _MAX_PANELS = 40
 
 
 class _Figure(Figure):
+    def draw(self, renderer: RendererBase) -> None:
+        """Give each label the fonts that its script needs."""
+        for panel in self.axes:
+            panel.get_xticklabels()  # Ticks get their text only when it is asked for.
+            panel.get_yticklabels()
+        for label in self.findobj(Text):
+            if needed := fonts.fallbacks_for(label.get_text()):
+                label.set_fontfamily(list(dict.fromkeys([*label.get_fontfamily(), *needed])))
+        super().draw(renderer)
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        """Embed fonts as TrueType. Many publishers refuse matplotlib's default, Type 3."""
+        with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(*args, **kwargs)
+
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png")
         return buffer.getvalue()
@@ -28,8 +48,11 @@ def new_figure() -> Figure:
 
 
 def text(value: object) -> str:
-    """A token or name as a label: never read as mathematics, and with what cannot be printed spelled out."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)).replace("$", r"\$")
+    """A token or name as a label: never read as mathematics, and with what no font can draw spelled out."""
+    shown = "".join(c if c.isprintable() and fonts.can_draw(c) else ascii(c)[1:-1] for c in str(value))
+    if shown.startswith("_"):  # A legend would leave it out, so it gets a space of no width in front.
+        shown = "\u200b" + shown
+    return shown.replace("$", r"\$")
 
 
 def panels(

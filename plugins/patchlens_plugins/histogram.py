@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from patchlens import Listed, Method, Model, PatchlensError, Prompt, Results, Row, Run, View, option, required
+from patchlens import Context, Listed, Method, Model, PatchlensError, Prompt, Results, Row, Run, View, option, required
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,11 +38,14 @@ class Histogram(Method):
     )
     headline = "SELECT tag, value, n FROM histogram WHERE run_id = $run ORDER BY n DESC, tag, value LIMIT 10"
 
+    def prepare(self, context: Context) -> None:
+        known = dict.fromkeys(tag for example in context.examples for tag in example.tags)
+        if missing := [tag for tag in self.tags if tag not in known]:
+            raise PatchlensError(f"The examples have no tag {missing[0]!r}. They have: {', '.join(known) or 'none'}.")
+
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         tags = [prompt.example.tags for prompt in prompts]
-        if missing := [tag for tag in self.tags if not any(tag in own for own in tags)]:
-            raise PatchlensError(f"The examples have no tag {missing[0]!r}. They have: {', '.join(tags[0]) or 'none'}.")
-        counts = Counter((tag, str(own[tag])) for own in tags for tag in self.tags or own if tag in own)
+        counts = Counter((tag, str(own[tag])) for own in tags for tag in own if not self.tags or tag in self.tags)
         yield from (Count(tag=tag, value=value, n=n) for (tag, value), n in counts.items())
 
     @staticmethod

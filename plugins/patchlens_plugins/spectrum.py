@@ -67,6 +67,11 @@ class Spectrum(Method):
             if weight.ndim != 2 or len(weight) < 2:
                 raise PatchlensError(f"{name} has the shape {list(weight.shape)}, so it is no matrix.")
             size = weight.norm()
+            if not size.isfinite():
+                raise PatchlensError(
+                    f"{name} holds values that are not finite, so it has no spectrum. If its training diverged, "
+                    "use an earlier checkpoint, or train again with a smaller learning rate."
+                )
             yield from self._analyse(weight, weight=name, matrix="model")
             weight.normal_(generator=torch.Generator().manual_seed(self.seed))
             yield from self._analyse(weight.mul_(size / weight.norm()), weight=name, matrix="random")
