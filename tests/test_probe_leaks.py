@@ -172,3 +172,16 @@ def test_labels_are_read_as_in_a_clean_file(values, target, expected):
 def test_doubtful_labels_stop_the_run(values, message):
     with pytest.raises(PatchlensError, match=message):
         labels(values)
+
+
+def test_no_answer_reaches_a_probe(lab):
+    def run(**answers):
+        rows = [
+            {"prompt": f"We know {i} and ", "coin": "ab"[i % 2]} | {k: v[i % 2] for k, v in answers.items()}
+            for i in range(24)
+        ]
+        return lab.run("probing", task=rows, params={"label": "coin", "layers": 1, "epochs": 5})
+
+    plain, answered = run(), run(answer=("Paris is", "Rome is"), wrong_answer=("Paris and", "Rome and"))
+    assert answered.frame("examples")["token_ids"].to_list() == plain.frame("examples")["token_ids"].to_list()
+    assert answered.frame()["train_score", "score"].rows() == plain.frame()["train_score", "score"].rows()

@@ -120,8 +120,7 @@ class Inputs:
 
     def _text(self, prompt: Prompt, span: str) -> str:
         """A span's words, whatever their case and the space before them."""
-        texts = self.model.token_texts(prompt.tokens[index] for index in prompt.positions(span))
-        return "".join(texts).strip().casefold()
+        return self.model.decode(prompt.tokens[index] for index in prompt.positions(span)).strip().casefold()
 
 
 def _without_common(values: Sequence[Hashable]) -> list[Hashable]:

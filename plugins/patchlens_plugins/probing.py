@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from patchlens import (
     Context,
+    Example,
     Listed,
     Method,
     Model,
@@ -139,6 +140,10 @@ class Probing(Method):
             unused |= dict.fromkeys(("epochs", "learning_rate", "batch_size"), "an mlp probe, or classes to predict")
         return unused
 
+    def prompts_for(self, model: Model, examples: Iterable[Example | Prompt]) -> list[Prompt]:
+        """The prompts as typed. An answer could move white space into or out of them, and so give a label away."""
+        return model.tokenize(list(examples), answers=False)
+
     def prepare(self, context: Context) -> Any:
         if self.site == "pattern" or ("each" in self.positions and len(self.positions) > 1):
             raise PatchlensError("A probe needs features of one size: not the site pattern, and not `each` in a pair.")
@@ -159,14 +164,12 @@ class Probing(Method):
         used = set(context.sql("SELECT example_id FROM examples WHERE run_id = $run")["example_id"])
         examples = [example for example in context.examples if example.id in used]
         labels = {tag: read_labels(examples, tag, self.target) for tag in self.label}
-        layers = sorted(set(model.layers(self.site, self.layers)))
+        layers = model.layers(self.site, self.layers)
         is_embedding = self.site in ("embed", "resid_pre") and layers == [0]
 
         subsets = grouped(example.subset for example in examples)
-        inputs = [
-            Inputs(model, model.tokenize(examples[e] for e in members), self.positions, self.held_out, is_embedding)
-            for members in subsets
-        ]
+        by_subset = [self.prompts_for(model, [examples[e] for e in members]) for members in subsets]
+        inputs = [Inputs(model, prompts, self.positions, self.held_out, is_embedding) for prompts in by_subset]
         in_order = [examples[e] for members in subsets for e in members]
         ties = [own for part in inputs for own in part.ties()]
         split = split_examples(in_order, self.test_share, self.seed, ties, _OTHER_HOLD_OUT)
