@@ -136,7 +136,7 @@ class Patching(Replacing):
                 FROM patches WHERE NOT has_no_gap ORDER BY abs(effect) DESC, layer, head LIMIT 10)
             UNION ALL BY NAME
             (SELECT subset, position, max(n) AS n, arg_max(gap, n) AS gap,
-                    'no gap between clean and corrupt' AS note
+                    'no gap that can be told from 0' AS note
                 FROM patches WHERE has_no_gap GROUP BY ALL ORDER BY ALL LIMIT 10)
         ) ORDER BY abs(effect) DESC NULLS LAST, layer, head, subset, position"""
 
@@ -209,19 +209,20 @@ class Patching(Replacing):
         gaps = summary(
             "(SELECT * EXCLUDE (subset) FROM patching_baselines WHERE run_id = $run)",
             "position, layout, token_index",
-            Mean("gap", "clean - corrupt", stderr="stderr"),
+            Count("n"),
+            Mean("gap", "clean - corrupt", interval=True),
             Ratio("whole", "clean - corrupt", "clean - corrupt", _ROUNDING),
         )
-        query = f"""SELECT DISTINCT ON (subset, position) subset, position, whole IS NULL, gap, stderr FROM ({gaps})
-            WHERE whole IS NULL OR isinf(whole_high) ORDER BY ALL LIMIT 5"""
-        for subset, position, is_zero, gap, stderr in context.sql(query).rows():
+        query = f"""SELECT DISTINCT ON (subset, position) subset, position, whole IS NULL, n, gap_low, gap_high
+            FROM ({gaps}) WHERE whole IS NULL OR isinf(whole_high) ORDER BY ALL LIMIT 5"""
+        for subset, position, is_zero, n, low, high in context.sql(query).rows():
             where = f"at {position}" + (f" in subset {subset}" if subset else "")
             if is_zero:
                 message = f"Clean and corrupt runs give the same {self.metric} {where}, so the effect is null."
             else:
                 message = (
-                    f"There is no gap in {self.metric} between clean and corrupt runs {where}: {gap:.2g}, with a "
-                    f"standard error of {stderr:.2g}. Effects are shares of that gap, so their intervals are unbounded."
+                    f"With {n} examples, there is no gap in {self.metric} {where} that can be told from 0 "
+                    f"({low:.2g} to {high:.2g}). Effects are shares of that gap, so their intervals are unbounded."
                 )
             print(message, file=sys.stderr)
         return ()
