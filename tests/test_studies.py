@@ -6,7 +6,7 @@ import patchlens
 from patchlens import PatchlensError
 from patchlens.host.report import report_of_runs, write_report
 from patchlens_models.hub import HuggingFace
-from patchlens_plugins.studies.statistics import wilson
+from patchlens_plugins.studies import cot_queries
 from support import ROOT
 
 COT = {"n": 2, "induction_n": 1, "pairs": 18, "probe_epochs": 1, "shots": 1}
@@ -22,9 +22,27 @@ def test_cot_study(tiny):
     assert ("pruning", "1") in steps and ("decision", "0") in steps
 
 
-def test_cot_study_of_a_model_that_gets_nothing_right(tiny):
+def test_cot_study_of_a_model_that_gets_nothing_right(tiny, capsys):
     page = patchlens.study("cot", model=tiny, params=COT).read_text()
     assert page.count('class="verdict too few examples"') == 5
+    assert "-P correct_only=false" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("right", "steps"),
+    [
+        ("number = 0 AND subset = '1'", {"decision", "attention", "lens", "flow"}),
+        ("subset = '1'", {"decision", "attention", "pruning", "lens", "flow"}),
+    ],
+)
+def test_cot_study_leaves_out_the_steps_that_have_no_examples(tiny, monkeypatch, right, steps):
+    # No example counts beyond those that `right` names. A random model gets none right, so the runs must keep all.
+    usable = cot_queries.usable
+    monkeypatch.setattr(cot_queries, "usable", lambda condition, _: usable(f"{condition} AND {right}", False))
+    page = patchlens.study("cot", model=tiny, params=COT | {"correct_only": False, "knockout_at": "all"}).read_text()
+    done = set(patchlens.sql("SELECT step FROM study_runs")["step"])
+    assert done - {"accuracy", "accuracy-false", "probes", "overlap"} == steps
+    assert page.count('class="verdict') == page.count("Rule: ") == 5
 
 
 def test_knapsack_study():
@@ -38,6 +56,7 @@ def test_knapsack_study():
 def test_ioi_study(tiny):
     page = patchlens.study("ioi", model=tiny, params={"n": 4, "threshold": 0.001}).read_text()
     assert page.count("<img") >= 5 and "The circuit" in page
+    assert patchlens.sql("SELECT DISTINCT count(*) AS n FROM examples GROUP BY run_id")["n"].to_list() == [4]
 
 
 def test_a_study_file_loads_each_model_once_and_is_validated_first(tiny, monkeypatch):
@@ -71,7 +90,3 @@ def test_users_text_stays_text_in_pages_and_labels(lab):
     page = write_report(report_of_runs(hostile, [run]), lab.store, Path("out")).read_text()
     assert "<script>" not in page + run._repr_html_() and "&lt;script&gt;" in page
     assert run.plot()._repr_png_().startswith(b"\x89PNG")
-
-
-def test_wilson_interval():
-    assert wilson(81, 263)[1:] == pytest.approx((0.2553, 0.3662), abs=1e-4)

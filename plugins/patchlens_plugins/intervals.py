@@ -132,7 +132,7 @@ class _Stages:
         ]
         self.beside_size.append(f"sum({p}_size * {p}_clusters) OVER whole AS {p}_n")
         self.per_group.append(f"nullif(sum({p}_clusters) - 1, 0)::DOUBLE AS {p}_freedom")
-        self.derived.append(f"{_t_quantile(f'{p}_freedom')} AS {p}_t")
+        self.derived.append(f"{t_quantile(f'{p}_freedom')} AS {p}_t")
 
         for x, value in values.items():
             self.per_cluster.append(f"sum({value}) AS {p}_sum_{x}")
@@ -205,8 +205,8 @@ def _root(square: str) -> str:
     return f"sqrt(if({square} < 0, 0, {square}))"
 
 
-def _t_quantile(freedom: str) -> str:
-    """The 97.5% point of Student's t, which DuckDB lacks. From 5 degrees on, a series gives it to within 0.0004."""
+def t_quantile(freedom: str) -> str:
+    """SQL for the 97.5% point of Student's t. From 5 degrees of freedom on, a series gives it to within 0.0004."""
     series = " + ".join(
         f"{term} / {freedom} ** {power}" for power, term in enumerate((1.959964, 2.372271, 2.822499, 2.55585, 1.589534))
     )

@@ -31,9 +31,12 @@ class Section:
 
 @dataclass(frozen=True)
 class Finding:
+    """A claim beside what was measured. `rule` says what the measurement must show for the claim to hold."""
+
     claim: str
     measured: str
     verdict: Verdict
+    rule: str = ""
 
 
 @dataclass(frozen=True)

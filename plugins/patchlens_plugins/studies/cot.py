@@ -1,5 +1,6 @@
 """Dutta et al. 2024, "How to think step-by-step", on any causal language model."""
 
+import sys
 from typing import Any
 
 from patchlens import Lab, Report, Run, Study, option
@@ -9,6 +10,10 @@ _SIZES = {
     "quick": {"n": 20, "induction_n": 6, "pairs": 720, "probe_epochs": 20},
     "paper": {"n": 400, "induction_n": 100, "pairs": 37_596, "probe_epochs": 120},
 }
+_NOTHING_RIGHT = (
+    "The model gets no example right, so only the probes can be run. Try more shots or a larger model, "
+    "or analyse the wrong answers too with -P correct_only=false."
+)
 
 
 class Cot(Study):
@@ -32,31 +37,41 @@ class Cot(Study):
 
         def step(name: str, method: str, params: dict[str, Any], **task: Any) -> None:
             params = {"correct_only": self.correct_only, **params}
-            runs[name] = lab.run(
-                method,
-                task="prontoqa",
-                params=params,
-                task_options={"n": size["n"], "shots": self.shots, **task},
-                step=name,
-            )
+            task = {"n": size["n"], "shots": self.shots, **task}
+            runs[name] = lab.run(method, task="prontoqa", params=params, task_options=task, step=name)
+
+        def has_examples(condition: str = "true") -> bool:
+            """Whether a step on the examples that meet a condition would have any to use. If not, it is left out."""
+            return not runs["accuracy"].sql(queries.usable(condition, self.correct_only)).is_empty()
+
+        def has_rows(query: str) -> bool:
+            return not lab.sql(query).is_empty()
 
         step("accuracy", "evaluate", {"correct_only": False})
         step("accuracy-false", "evaluate", {"correct_only": False}, ontology="false")
-        step("decision", "patching", {"against": "knockout", "positions": "last", "metric": "prob"})
-        step("attention", "attention", {"keys": "source,few_shot,question,generated", "patterns": "mean"})
-        induction = {"against": "knockout", "positions": "B1,B2,C", "metric": "kl"}
-        step("induction", "patching", induction, n=min(size["induction_n"], half), subtasks="5,9")
+        pruned: dict[str, str] = {}
+        if has_examples():
+            step("decision", "patching", {"against": "knockout", "positions": "last", "metric": "prob"})
+            step("attention", "attention", {"keys": "source,few_shot,question,generated", "patterns": "mean"})
+            induction_n = min(size["induction_n"], half)
+            if has_examples(f"number < {induction_n} AND subset IN ('5', '9')"):
+                induction = {"against": "knockout", "positions": "B1,B2,C", "metric": "kl"}
+                step("induction", "patching", induction, n=induction_n, subtasks="5,9")
 
-        # Heads are ranked on the first half of the problems, and the rankings are measured on the second.
-        orders, held_out = queries.orders(runs, half), {"n": size["n"] - half, "start": half}
-        growing = {"mode": "growing", "heads": orders, "random_order": True, "metric": "accuracy"}
-        step("pruning", "ablation", growing, **held_out)
-        if not lab.sql(kept := queries.kept_by_kind(orders, runs["pruning"])).is_empty():
-            step("overlap", "ablation", {"mode": "complement", "heads": kept, "metric": "accuracy"}, **held_out)
+            # Heads are ranked on the first half of the problems, and the rankings are measured on the second.
+            orders, held_out = queries.orders(runs, half), {"n": size["n"] - half, "start": half}
+            if has_examples(f"number >= {half}") and has_rows(orders):
+                growing = {"mode": "growing", "heads": queries.in_order(orders), "random_order": True}
+                step("pruning", "ablation", growing | {"metric": "accuracy"}, **held_out)
+                if has_rows(kept := queries.kept_by_kind(orders, runs["pruning"])):
+                    step("overlap", "ablation", {"mode": "complement", "heads": kept, "metric": "accuracy"}, **held_out)
+                if has_rows(removed := queries.pruned(orders, runs["pruning"])):
+                    pruned = {"knockout": removed, "knockout_at": self.knockout_at}
 
-        pruned = {"knockout": queries.pruned(orders, runs["pruning"]), "knockout_at": self.knockout_at}
-        step("lens", "logit-lens", {"site": "result", "abidance": True, **pruned})
-        step("flow", "flow", pruned)
+            step("lens", "logit-lens", {"site": "result", "abidance": True, **pruned})
+            step("flow", "flow", pruned)
+        else:
+            print(_NOTHING_RIGHT, file=sys.stderr)
 
         probes: dict[str, Any]
         probes = {"label": "relation", "site": "resid_pre", "positions": "first,second", "probe": "linear,mlp"}
@@ -65,4 +80,4 @@ class Cot(Study):
             probes |= {"learning_rate": 5e-5, "batch_size": 2048}
         pairs = {"n": size["pairs"], "shots": list(range(min(4, self.shots) + 1))}
         runs["probes"] = lab.run("probing", task="prontoqa-pairs", params=probes, task_options=pairs, step="probes")
-        return write(lab, runs, self.correct_only, self.knockout_at)
+        return write(runs, self.correct_only, pruned.get("knockout_at"))

@@ -1,35 +1,39 @@
 """The cot study's report: counterparts of the paper's figures, each drawn from one query."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 import polars as pl
 
-from patchlens import Lab, Report, Run, Section
+from patchlens import Report, Run, Section
 from patchlens.figures import Figure, heatmaps
 from patchlens_plugins.drawing import draw_tree
 from patchlens_plugins.studies import cot_figures as figures
 from patchlens_plugins.studies import cot_queries as queries
 from patchlens_plugins.studies.cot_findings import findings
+from patchlens_plugins.studies.statistics import HOW_TO_READ
+
+_NO_ROWS = "SELECT 'This step had no examples.' WHERE false"
 
 
-def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: str) -> Report:
-    ids = {name: f"run_id = '{run.run_id}'" for name, run in runs.items()}
+def write(runs: Mapping[str, Run], correct_only: bool, knockout_at: str | None) -> Report:
+    """A step is missing from `runs` if it had no examples. `knockout_at` is None if no head was pruned."""
+    ids = defaultdict(lambda: "false", {name: f"run_id = '{run.run_id}'" for name, run in runs.items()})
     info = runs["accuracy"].info
     heads = info["n_layers"] * info["n_heads"]
     weights = " Random weights." if info["model_options"].get("weights") == "random" else ""
-    pruned = (
-        "On the pruned model of Table 1, with its heads ablated at "
-        f"{'the last token' if knockout_at == 'last' else knockout_at}."
-    )
+    pruned = "On the whole model, since no head could be pruned."
+    if knockout_at:
+        where = "the last token" if knockout_at == "last" else knockout_at
+        pruned = f"On the pruned model of Table 1, with its heads ablated at {where}."
 
     def section(
         title: str, caption: str, step: str, sql: str, draw: Callable[[pl.DataFrame, Figure], None] | None = None
     ) -> Section:
-        count, problems = (0, 0)
-        if step in runs:
-            count, problems = (
-                runs[step].sql("SELECT count(*), count(DISTINCT problem) FROM examples WHERE run_id = $run").row(0)
-            )
+        if step not in runs:
+            return Section(title, caption + weights, "No examples.", _NO_ROWS)
+        sample = runs[step].sql("SELECT count(*), count(DISTINCT problem) FROM examples WHERE run_id = $run")
+        count, problems = sample.row(0)
         return Section(title, caption + weights, f"{count} examples from {problems} problems.", sql, draw)
 
     def by_head(value: str, *by: str, shared: bool = True) -> Callable[[pl.DataFrame, Figure], None]:
@@ -37,6 +41,8 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
 
     def tree(number: int, wanted: int) -> Section:
         """For the paper's subtask, or if it has no tree, for the next that has."""
+        if "flow" not in runs:
+            return section(f"Figure {number}. A flow tree", pruned, "flow", _NO_ROWS)
         grown = runs["flow"].sql("SELECT subset::INT FROM flow_summary WHERE run_id = $run AND nodes > 0").to_series()
         subtask = min(grown, key=lambda other: (other < wanted, other), default=wanted)
         sql = f"""FROM flow_nodes WHERE {ids["flow"]} AND example_id = (
@@ -55,6 +61,8 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         )
 
     def tokens(title: str, caption: str, spans: str) -> Section:
+        if "attention" not in runs:
+            return section(title, caption, "attention", _NO_ROWS)
         sql = f"""WITH one AS (FROM examples WHERE {ids["attention"]} ORDER BY subset::INT, example_id LIMIT 1)
             SELECT span, key_index, tokens[key_index + 1] AS token, weight
             FROM attention_patterns JOIN one USING (run_id, example_id), unnest({spans}) s(span)
@@ -67,6 +75,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             figures.draw_tokens,
         )
 
+    largest_sets = queries.largest_sets(runs["pruning"]) if "pruning" in runs else _NO_ROWS
     sections = [
         section(
             "Accuracy per subtask",
@@ -103,7 +112,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             "All heads are mean-ablated at B1, B2 or C, and one is restored: "
             "the share of the KL divergence that goes, averaged over the three.",
             "induction",
-            queries.induction_scores(runs["induction"]),
+            queries.induction_scores(runs["induction"]) if "induction" in runs else _NO_ROWS,
             by_head("score"),
         ),
         section(
@@ -114,7 +123,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
             "overlap",
             f"""SELECT set_name AS kept, subset::INT AS subtask, relative AS relative_accuracy,
                 1 - size / {heads} AS share_of_heads
-            FROM ablation_summary WHERE {ids.get("overlap", "false")} ORDER BY ALL""",
+            FROM ablation_summary WHERE {ids["overlap"]} ORDER BY ALL""",
             figures.draw_overlap,
         ),
         section(
@@ -137,7 +146,7 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
                 max(relative) FILTER (set_name = 'median') AS relative_accuracy,
                 max(size) FILTER (set_name = 'paper') AS in_the_papers_order,
                     max(size) FILTER (set_name = 'random') AS in_random_order
-            FROM ({queries.largest_sets(runs["pruning"])}) GROUP BY ALL ORDER BY ALL""",
+            FROM ({largest_sets}) GROUP BY ALL ORDER BY ALL""",
         ),
         section(
             "Figure 4. Token mixing",
@@ -199,7 +208,8 @@ def write(lab: Lab, runs: Mapping[str, Run], correct_only: bool, knockout_at: st
         f"{info['n_layers']} layers of {info['n_heads']} heads, in {info['dtype']}.{weights} "
         "After the accuracies, they use "
         f"{'only the examples that the model gets right' if correct_only else 'all examples'}. "
-        "Intervals are 95%, and treat examples as independent, though those of one problem share their text. "
-        f"Rounding moves logits by about {runs['decision'].info['audit_error'] or 0:.1g}."
+        f"{HOW_TO_READ}"
     )
+    if "decision" in runs:
+        intro += f" Rounding moves logits by about {runs['decision'].info['audit_error'] or 0:.1g}."
     return Report(f"How to think step-by-step: {info['model']}", intro, sections, findings(runs))

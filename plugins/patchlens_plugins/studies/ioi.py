@@ -11,7 +11,7 @@ class IoiStudy(Study):
     name = "ioi"
     default_model = "openai-community/gpt2"
 
-    n: int | None = option(None, "Prompts. Default: 48, or 500 at paper scale.", ge=2)
+    n: int | None = option(None, "Prompts. Default: 48 (200 for the two cheapest steps), or 500 at paper scale.", ge=2)
     threshold: float = option(0.05, "The relative change from which a head belongs to the circuit.", gt=0)
 
     def run(self, lab: Lab) -> Report:
@@ -22,15 +22,20 @@ class IoiStudy(Study):
         def step(name: str, method: str, params: dict[str, Any], **task: Any) -> None:
             runs[name] = lab.run(method, task="ioi", params=params, task_options={"n": n, **task}, step=name)
 
-        step("accuracy", "evaluate", {"metric": "logit_diff"}, n=max(n, 200))
-        step("logits", "path-patching", {}, n=max(n, 200))
+        many = self.n or max(n, 200)
+        step("accuracy", "evaluate", {"metric": "logit_diff"}, n=many)
+        step("logits", "path-patching", {}, n=many)
+        receivers = {"logits": ["logits"]}
         for name, previous, inputs in (("queries", "logits", "q"), ("values", "queries", "v")):
-            receivers = f"""SELECT layer, head FROM path_patching_summary WHERE run_id = '{runs[previous].run_id}'
-                AND layer > 0
-                AND relative_change <= -{self.threshold} ORDER BY relative_change LIMIT 4"""
-            if lab.sql(receivers).is_empty():
+            strongest = runs[previous].sql(
+                f"""SELECT layer || '.' || head AS name FROM path_patching_summary
+                WHERE run_id = $run AND layer > 0 AND relative_change <= -{self.threshold}
+                ORDER BY relative_change LIMIT 4"""
+            )
+            if strongest.is_empty():
                 break
-            step(name, "path-patching", {"receivers": receivers, "inputs": inputs})
+            receivers[name] = strongest["name"].to_list()
+            step(name, "path-patching", {"receivers": ",".join(receivers[name]), "inputs": inputs})
         step("shares", "logit-attribution", {"difference": True})
         step("attention", "attention", {"keys": "IO,S1,S2"})
         step("attribution", "attribution", {"site": "z", "steps": 4, "confirm": 20})
@@ -39,4 +44,4 @@ class IoiStudy(Study):
             "abs(estimate) DESC, layer, head"
         )
         step("faithfulness", "faithfulness", {"ranking": ranking}, seed=1)
-        return write(runs, self.threshold)
+        return write(runs, receivers, self.threshold)

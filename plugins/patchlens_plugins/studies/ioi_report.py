@@ -4,9 +4,11 @@ from collections.abc import Callable, Hashable, Mapping
 
 import polars as pl
 
-from patchlens import Finding, Report, Run, Section
+from patchlens import Report, Run, Section
 from patchlens.figures import Figure, heatmaps, lines
 from patchlens_plugins.drawing import Box, draw_graph
+from patchlens_plugins.studies.ioi_findings import findings
+from patchlens_plugins.studies.statistics import HOW_TO_READ
 
 Draw = Callable[[pl.DataFrame, Figure], object]
 _STAGES = {
@@ -15,11 +17,11 @@ _STAGES = {
     "values": "the strongest of those heads' values",
 }
 _LEGEND = {"supports the right name": "#bcd9f7", "opposes it": "#ffc2c2"}
-_DIRECT_EFFECTS = {"9.9": -0.67, "9.6": -0.27, "10.0": -0.21, "10.7": 0.42, "11.10": 0.24}
-_INHIBITORS = {"7.3", "7.9", "8.6", "8.10"}
 
 
-def write(runs: Mapping[str, Run], threshold: float) -> Report:
+def write(runs: Mapping[str, Run], receivers: Mapping[str, list[str]], threshold: float) -> Report:
+    """`receivers` are those of each step of path patching."""
+
     def section(title: str, caption: str, step: str, sql: str, draw: Draw | None = None) -> Section:
         run = runs[step]
         return Section(
@@ -32,7 +34,7 @@ def write(runs: Mapping[str, Run], threshold: float) -> Report:
     stages = [step for step in _STAGES if step in runs]
     circuit = "\nUNION ALL ".join(
         f"""SELECT {row} AS stage, layer || '.' || head AS sender, relative_change,
-            {[f"{layer}.{head}" for layer, head, *_ in runs[step].params["receivers"] or ()] or ["logits"]} AS receivers
+            {receivers[step]} AS receivers
         FROM path_patching_summary WHERE run_id = '{runs[step].run_id}' AND abs(relative_change) >= {threshold}"""
         for row, step in enumerate(stages, 1)
     )
@@ -89,45 +91,14 @@ def write(runs: Mapping[str, Run], threshold: float) -> Report:
     ]
     model = runs["accuracy"].info["model"]
     is_gpt2 = model.rpartition("/")[2].removeprefix("tl:") == "gpt2"
-    intro = "The published values are those of Wang et al. (2022) for GPT-2 small" + (
-        "." if is_gpt2 else ", so its heads are not compared."
+    intro = (
+        "The published values are those of Wang et al. (2022) for GPT-2 small"
+        f"{'' if is_gpt2 else ', so its heads are not compared'}. "
+        "Our templates and names are not theirs. The mean logit difference depends on them, so it cannot be set "
+        "against the paper's 3.5. Which name wins, which heads matter and their shares of the difference can be "
+        f"compared, though the shares move a little with the templates too. {HOW_TO_READ}"
     )
-    return Report(
-        f"Indirect object identification: {model}", intro, sections, _findings(runs)[: None if is_gpt2 else 1]
-    )
-
-
-def _findings(runs: Mapping[str, Run]) -> list[Finding]:
-    query = (
-        "SELECT avg(value), stddev_samp(value) / sqrt(count(*)), "
-        "avg((value > 0)::INT) FROM evaluation WHERE run_id = $run"
-    )
-    mean, error, right = runs["accuracy"].sql(query).row(0)
-    query = (
-        "SELECT layer || '.' || head, relative_change FROM path_patching_summary WHERE run_id = $run ORDER BY "
-        "relative_change"
-    )
-    direct = dict(runs["logits"].sql(query).rows())
-    steering = [name for name, _ in runs["queries"].sql(query).rows()[:4]] if "queries" in runs else []
-    return [
-        Finding(
-            "The mean logit difference is near 3.5, and the right name is preferred about 99% of the time.",
-            f"{mean:.2f} ± {1.96 * error:.2f}, and {right:.1%}.",
-            "differs" if right < 0.95 else "agrees" if abs(mean - 3.5) < 1.96 * error else "mixed",
-        ),
-        Finding(
-            "Direct effects: " + ", ".join(f"{name} {value:+.2f}" for name, value in _DIRECT_EFFECTS.items()) + ".",
-            ", ".join(f"{name} {direct.get(name, 0):+.2f}" for name in _DIRECT_EFFECTS) + ".",
-            "agrees"
-            if all(abs(direct.get(name, 0) - value) < 0.1 for name, value in _DIRECT_EFFECTS.items())
-            else "mixed",
-        ),
-        Finding(
-            f"The heads that steer the name movers' queries are {', '.join(sorted(_INHIBITORS))}.",
-            f"The strongest four are {', '.join(steering) or 'none'}.",
-            "agrees" if set(steering) == _INHIBITORS else "mixed" if set(steering) & _INHIBITORS else "differs",
-        ),
-    ]
+    return Report(f"Indirect object identification: {model}", intro, sections, findings(runs, is_gpt2))
 
 
 def _draw_circuit(frame: pl.DataFrame, figure: Figure) -> None:

@@ -117,7 +117,8 @@ def _probes(run: Run) -> Finding:
         f"best head for each of the nine has {min(last):.2f} to {max(last):.2f}."
     )
     claim = "The model stores four inputs perfectly, and the other five not at all."
-    return Finding(claim, measured, _verdict(sum(score < 0.05 for score in last) == 5))
+    holds = sum(score > 0.99 for score in last) == 4 and sum(score < 0.05 for score in last) == 5
+    return Finding(claim, measured, _verdict(holds), "At the last token, four have R² over 0.99, and five under 0.05.")
 
 
 def _patching(runs: Mapping[str, Run]) -> Finding:
@@ -133,7 +134,8 @@ def _patching(runs: Mapping[str, Run]) -> Finding:
         f"and another price {price:.1f}."
     )
     return Finding(
-        "Patching the capacity raises the loss from 0 to 23.9: the model depends on it.",
+        "The model depends on the capacity: patching it raises the loss, in the paper from 0 to 23.9.",
         measured,
         _verdict(capacity > clean + 1),
+        "The loss rises by more than 1.",
     )
