@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import patchlens
 
@@ -14,10 +15,22 @@ def gpt2():
     return patchlens.load(GPT2)
 
 
+def plain_logit_differences():
+    """Of our IOI prompts, by transformers alone. The published mean, 3.5, belongs to the paper's own templates."""
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(GPT2), AutoTokenizer.from_pretrained(GPT2)
+    differences = []
+    for example in patchlens.Registry().task("ioi").examples():
+        (right,), (wrong,) = (tokenizer.encode(f" {name}") for name in (example.answer, example.wrong_answer))
+        with torch.no_grad():
+            logits = model(**tokenizer(example.prompt, return_tensors="pt"), logits_to_keep=1).logits[0, -1]
+        differences.append(float(logits[right] - logits[wrong]))
+    return differences
+
+
 def test_ioi(gpt2):
     run = patchlens.run("path-patching", gpt2, "ioi")
     clean = run.frame().filter(layer=0, head=0)["clean"]
-    assert clean.mean() == pytest.approx(3.5, abs=0.7)  # It runs from 2.1 to 3.8 by template.
+    assert clean.to_list() == pytest.approx(plain_logit_differences(), abs=1e-3)
     assert (clean > 0).mean() >= 0.97
     effects = {
         (i, h): value
