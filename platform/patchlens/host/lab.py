@@ -119,7 +119,8 @@ class Lab:
     def configure(self, kind: str, plugin: str | type[P] | P, options: Options) -> P:
         """A plugin with its options validated, and queries, tasks and tensors among them resolved."""
         if isinstance(plugin, Plugin):
-            plugin, options = type(plugin), {**options_of(plugin), **(options or {})}
+            given = options_of(plugin)
+            plugin, options = type(plugin), {**given, **(options or {})}
         cls: type[P] = self.registry.get(kind, plugin) if isinstance(plugin, str) else plugin
         if not (isinstance(cls, type) and issubclass(cls, KINDS[kind][1])):
             raise PatchlensError(f"{cls!r} is not a {kind}. Give a {kind}'s name, class or instance.")
