@@ -65,6 +65,7 @@ def test_two_workers_give_the_rows_of_a_local_run(tiny):
             lab.run("patching", task=TASK, params={"positions": "subjet"})
 
 
+CACHED = "import functools\n@functools.cache\ndef get(): return {}"
 LATE = """
 from patchlens import Method, Row
 import far_helper
@@ -85,13 +86,13 @@ def test_workers_run_the_drivers_code_or_refuse(tmp_path, monkeypatch):
     Path("far").mkdir()
     Path("far/far_helper.py").write_text("N = 10")
     Path("late.py").write_text(LATE)
-    Path("late_helper.py").write_text("def get(): return 1")
+    Path("late_helper.py").write_text(CACHED.format(1))
     install("drifting", HOOK.format(name="drifting", table="drifting").replace("value=1", "value=N") + "N = 1")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.syspath_prepend(tmp_path / "far")
     with patchlens.Lab(plugins=["late.py"], ray="local", workers=1) as lab:
         assert lab.run("late").frame()["value"].item() == 11
-        Path("late_helper.py").write_text("def get(): return 2")
+        Path("late_helper.py").write_text(CACHED.format(2))
         sys.modules["far_helper"].N = 20
         assert lab.run("late").frame()["value"].item() == 22
 

@@ -83,7 +83,7 @@ def test_edited_data_weights_and_options_are_never_answered_from_the_store():
 
 
 def test_a_query_counts_by_its_result(lab):
-    options = "1.2", "SELECT 1 AS layer, 2 AS head", "SELECT 1 AS layer, 3 AS head"
+    options = [f"SELECT 1 AS layer, {head} AS head" for head in ("2", "1 + 1", "3")]
     assert [lab.run("ablation", task=ROWS, params={"heads": heads}).reused for heads in options] == [False, True, False]
 
 
@@ -238,10 +238,12 @@ def test_any_query_can_be_an_option():
 
 
 def test_means_can_come_from_another_task(lab):
-    """The mean of the one prompt itself changes nothing, and that of another does."""
-    changes = []
-    for prompt in (ROWS[0]["prompt"], "We know"):
+    """The mean of one other prompt is that prompt's activation, so it must follow the file."""
+    for prompt in (ROWS[0]["corrupt_prompt"], ROWS[2]["prompt"]):
         Path("other.csv").write_text(f"prompt\n{prompt}\n")
-        run = lab.run("ablation", task=ROWS[:1], params={"reference": "file:path=other.csv,n=1"})
-        changes.append(run.frame("ablation_summary")["change"].abs().max())
-    assert changes[0] < 1e-4 < 1e-2 < changes[1]
+        task = [ROWS[0] | {"corrupt_prompt": prompt}]
+        choices = {"reference": "file:path=other.csv,n=1"}, {"ablate": "corrupt"}
+        runs = [lab.run("ablation", task=task, params={"positions": "last"} | params) for params in choices]
+        mean, corrupt = (run.frame("ablation_summary").sort("layer", "head")["change"] for run in runs)
+        assert mean.abs().max() > 1e-2
+        assert mean.to_list() == pytest.approx(corrupt.to_list(), abs=1e-4)

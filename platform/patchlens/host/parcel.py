@@ -3,10 +3,12 @@
 Loose plugins travel as they are in memory. Installed ones are loaded by each worker, and compared with the driver's.
 """
 
+import io
 import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +28,7 @@ from patchlens.host.job import Job
 from patchlens.host.loading import ModelRequest
 from patchlens.host.registry import Registry
 
+_CACHED = type(lru_cache(len))
 # A worker's installed plugins as it first found them, before any run filled their caches. By kind and name.
 _first_found: dict[tuple[str, str], str | None] = {}
 
@@ -50,6 +53,19 @@ class Parcel:
     numerics: int
 
 
+class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """A function under `functools.cache` would travel as a name, which a worker would look up on its own disk."""
+        is_cached = type(value) is _CACHED
+        if is_cached and not modules.is_library(value.__module__) and not modules.is_built_in(value.__module__):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
 def pack(job: Job, registry: Registry) -> bytes:
     used = [type(part) for part in (job.method, job.task, job.request and job.request.source) if part]
     entries = {(kind, name): entry for kind, named in registry.entries.items() for name, entry in named.items()}
@@ -63,16 +79,17 @@ def pack(job: Job, registry: Registry) -> bytes:
     digests = {key: _digest(plugin) for key, plugin in installed.items()}
     parcel = Parcel(job.method, job.task, _wanted(job.request), loose, helpers, digests, NUMERICS)
     _build([*loose, *job.method.tables, *(value for module in travelling for value in vars(module).values())])
+    payload = io.BytesIO()
     for module in travelling:
         cloudpickle.register_pickle_by_value(module)
     try:
-        payload: bytes = cloudpickle.dumps(parcel)
+        _Pickler(payload).dump(parcel)
     except Exception as error:
         raise PatchlensError(f"The plugins could not be sent to Ray's workers: {error}") from error
     finally:
         for module in travelling:
             cloudpickle.unregister_pickle_by_value(module)
-    return payload
+    return payload.getvalue()
 
 
 def unpack(payload: bytes) -> tuple[Parcel, Registry]:
