@@ -10,7 +10,7 @@ import pytest
 import patchlens
 from patchlens import PatchlensError, fonts
 from patchlens.figures import lines, new_figure, text
-from patchlens.testing import tiny_model
+from patchlens.testing import ROWS, tiny_model
 
 
 def drawn(*names):
@@ -50,6 +50,18 @@ def test_fonts_are_embedded_as_truetype(kind, wanted, unwanted):
     assert wanted in saved.getvalue()
     assert unwanted not in saved.getvalue()
     assert matplotlib.rcParams[f"{kind}.fonttype"] == 3
+
+
+def test_a_font_without_truetype_outlines_is_not_embedded_as_one(monkeypatch):
+    figure = drawn("a", "\u210a")
+    monkeypatch.setattr(fonts, "is_truetype", lambda family: False)
+    figure.savefig(saved := io.BytesIO(), format="pdf")
+    assert b"/FontFile2" not in saved.getvalue()
+
+
+def test_the_figure_of_effects_says_when_there_is_no_gap(lab):
+    figure = lab.run("patching", task=ROWS).plot()
+    assert "no gap" in figure.get_supxlabel()
 
 
 def test_a_tag_that_only_the_first_chunk_has_is_counted():

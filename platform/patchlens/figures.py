@@ -23,19 +23,29 @@ _MAX_PANELS = 40
 
 class _Figure(Figure):
     def draw(self, renderer: RendererBase) -> None:
-        """Give each label the fonts that its script needs."""
-        for panel in self.axes:
-            panel.get_xticklabels()  # Ticks get their text only when it is asked for.
-            panel.get_yticklabels()
-        for label in self.findobj(Text):
-            if needed := fonts.fallbacks_for(label.get_text()):
-                label.set_fontfamily(list(dict.fromkeys([*label.get_fontfamily(), *needed])))
+        self._assign_fonts()
         super().draw(renderer)
 
     def savefig(self, *args: Any, **kwargs: Any) -> None:
-        """Embed fonts as TrueType. Many publishers refuse matplotlib's default, Type 3."""
-        with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+        """Embed fonts as TrueType, since many publishers refuse matplotlib's default, Type 3.
+
+        That default stays if a label needs a font with other outlines, whose glyphs some viewers would not show.
+        """
+        can_embed = all(map(fonts.is_truetype, self._assign_fonts()))
+        with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42} if can_embed else {}):
             super().savefig(*args, **kwargs)
+
+    def _assign_fonts(self) -> set[str]:
+        """Give each label the further font families that its script needs, and return them all."""
+        for panel in self.axes:
+            panel.get_xticklabels()  # Ticks get their text only when it is asked for.
+            panel.get_yticklabels()
+        used: set[str] = set()
+        for label in self.findobj(Text):
+            if needed := fonts.fallbacks_for(label.get_text()):
+                label.set_fontfamily(list(dict.fromkeys([*label.get_fontfamily(), *needed])))
+                used.update(needed)
+        return used
 
     def _repr_png_(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png")

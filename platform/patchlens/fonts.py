@@ -18,6 +18,13 @@ def fallbacks_for(text: str) -> list[str]:
     return [family for family in dict.fromkeys(families) if family]
 
 
+def is_truetype(family: str) -> bool:
+    """Whether a font has TrueType outlines. The other kind, PostScript's, has version 0.5 of the table `maxp`."""
+    font = font_manager.get_font(font_manager.findfont(FontProperties(family=[family])))
+    table = font.get_sfnt_table("maxp")
+    return table is not None and table["version"][0] >= 1
+
+
 def _is_in_default_font(character: str) -> bool:
     return character.isascii() or ord(character) in _code_points(font_manager.findfont(FontProperties()))
 
@@ -31,7 +38,8 @@ def _family_with(character: str) -> str | None:
         if font.style == "normal" and font.weight == _REGULAR and not font.name.startswith("Last Resort")
     ]
     fonts.sort(key=lambda font: ("Sans" not in font.name, font.name))
-    return next((font.name for font in fonts if ord(character) in _code_points(font.fname)), None)
+    families = [font.name for font in fonts if ord(character) in _code_points(font.fname)]
+    return next(filter(is_truetype, families), families[0]) if families else None
 
 
 @cache
