@@ -232,6 +232,7 @@ class Patching(Replacing):
         from patchlens.figures import heatmaps, plot_default
 
         effects = run.frame("patching_summary")
+        has_no_gap = effects["effect_high"].is_infinite().any()
         if effects["token_index"].null_count() < effects.height:
             effects = run.sql(
                 """SELECT subset, dense_rank() OVER (ORDER BY layout) AS layout, layer, token_index,
@@ -252,6 +253,9 @@ class Patching(Replacing):
             )
         else:
             plot_default(effects, figure, "effect", "subset", "position")
+        if has_no_gap:
+            note = "Some or all of these effects are unreliable: there is no gap that can be told from 0."
+            figure.supxlabel(f"{figure.get_supxlabel()}\n{note}".strip(), fontsize=8)
 
 
 def _at_token(edit: Edit, token: int, length: int) -> Edit:

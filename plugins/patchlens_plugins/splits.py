@@ -73,7 +73,7 @@ def _draw_sides(examples: Sequence[Example], groups: dict[str, int], test_share:
         members[groups[example.id]].append(example)
     sizes = Counter(example.subset for example in examples)
     tested = Counter[str | None]()
-    sides = {}
+    sides: dict[str, str] = {}
     for group in random.Random(seed).sample(list(members.values()), len(members)):
         added = Counter(example.subset for example in group)
         is_wanted = any(tested[subset] < test_share * sizes[subset] for subset in added)
