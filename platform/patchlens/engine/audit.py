@@ -1,8 +1,8 @@
 """The audit: a few cells computed again, to tell a broken replay from rounding, and to measure that rounding."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -15,19 +15,53 @@ from patchlens.errors import PatchlensError
 # (plan, whether by replay, the dtype to widen it to) -> its outputs, computed afresh.
 Rerun = Callable[[Plan, bool, torch.dtype | None], list[Tensor]]
 
-# Differences are root mean squares, as a share of the values' own. Logits are centred first.
+# Distances are root mean squares: of logits, or for activations as a share of their own size.
 _AGREEMENT = 1e-4  # Below this, two passes agree. Above it, only wider arithmetic can tell why they do not.
 _NOISE_MULTIPLE = 10  # Replay may lie this many times as far from the truth as the plain pass, since noise varies.
-_MOST_NOISE = 0.15  # Past this, rounding and not the model decides the results.
+_LEAST_NOISE = 0.02  # One cell can round luckily, so no less than this is allowed for.
+_MOST_NOISE = 0.25  # Past this, on average, rounding and not the model decides the results.
+_LIKELY_TOKENS = 256  # Results are about these. The logits of tokens that never occur can lie thousands lower.
 _LAST_POSITIONS = 8  # The logits of no more positions than these are compared.
 
 
-@dataclass(frozen=True)
 class _Cell:
-    """One example under one variant or none: its plan, and for each read what the run computed."""
+    """One example under one variant or none, computed again in each way that is asked for."""
 
-    plan: Plan
-    computed: list[Tensor]
+    def __init__(self, plan: Plan, rerun: Rerun) -> None:
+        self.plan, self._rerun = plan, rerun
+        self._found: dict[tuple[bool, torch.dtype | None], list[Tensor]] = {}
+
+    def again(self, replay: bool, dtype: torch.dtype | None) -> list[Tensor]:
+        if (replay, dtype) not in self._found:
+            plan = self.plan
+            if not replay:  # It needs no base run beside the variant.
+                plan = replace(plan, base=[*plan.base, *plan.patches], patches=(), n_variants=0)
+            self._found[replay, dtype] = [output[0, -1] for output in self._rerun(plan, replay, dtype)]
+        return self._found[replay, dtype]
+
+
+class _Gauge:
+    """Measures one read of one cell: as activations or, with `unembed`, as the likely tokens' centred logits."""
+
+    def __init__(self, cell: _Cell, number: int, unembed: Callable[[Tensor], Tensor] | None) -> None:
+        self._number, self._unembed, self._read = number, unembed, cell.plan.reads[number]
+        self._keys = len(cell.plan.tokens[0]) if self._read.site == "pattern" else None
+        self._likely: Tensor | None = None
+
+    def __call__(self, outputs: Sequence[Tensor]) -> Tensor:
+        values = outputs[self._number][:, -self._read.width :][..., : self._keys].float()
+        if self._unembed is None:
+            return values
+        logits = self._unembed(values[:, -_LAST_POSITIONS:])
+        if self._likely is None:
+            self._likely = logits.topk(min(_LIKELY_TOKENS, logits.shape[-1])).indices
+        logits = logits.gather(-1, self._likely)
+        return logits - logits.mean(-1, keepdim=True)  # An offset that all share, 1,000 on Pythia, changes no result.
+
+    def distance(self, ours: Tensor, right: Tensor) -> float:
+        """NaN, which no bound admits, if either has overflowed."""
+        size = ours.numel() ** 0.5 if self._unembed else float(right.norm()) + 1e-6
+        return float((ours - right).norm()) / size
 
 
 class Audit:
@@ -37,11 +71,12 @@ class Audit:
         self.adapter, self._unembed, self._rerun = adapter, unembed, rerun
         self._due: set[tuple[bool, bool]] = set()
         self._errors: dict[bool, float] = {}
+        self._noises: list[float] = []
         self._is_first = False
 
     def start(self) -> None:
         self._due = {(variants, logits) for variants in (False, True) for logits in (False, True)}
-        self._errors, self._is_first = {}, True
+        self._errors, self._noises, self._is_first = {}, [], True
 
     @property
     def error(self) -> float | None:
@@ -68,60 +103,54 @@ class Audit:
             slots[0] = int((outputs[0][0, 1:] - outputs[0][0, :1]).flatten(1).norm(dim=1).argmax()) + 1
         for e, slot in slots.items():
             one = plan.select([examples[e]], variants[slot - 1 : slot] if slot else range(0))
-            self._judge(_Cell(one, [output[e, slot] for output in outputs]), are_logits, replay)
+            cell = _Cell(one, self._rerun)
+            for number, (read, is_logits) in enumerate(zip(one.reads, are_logits, strict=True)):
+                if read.width:
+                    gauge = _Gauge(cell, number, self._unembed if is_logits else None)
+                    error = self._judge(cell, gauge, gauge([output[e, slot] for output in outputs]), replay)
+                    self._errors[is_logits] = max(error, self._errors.get(is_logits, 0.0))
+        if is_half(self.adapter.dtype) and self._noises and not fmean(self._noises) <= _MOST_NOISE:
+            raise PatchlensError(
+                f"In {_name(self.adapter.dtype)}, rounding moves this model's "
+                f"{'logits' if True in self._errors else 'activations'} by up to {self.error:.3g}, so its results "
+                "would be noise. Use -M dtype=float32."
+            )
 
-    def _judge(self, cell: _Cell, are_logits: Sequence[bool], replay: bool) -> None:
-        dtype, plan = self.adapter.dtype, cell.plan
-        as_one_pass = replace(plan, base=[*plan.base, *plan.patches], patches=(), n_variants=0)
+    def _judge(self, cell: _Cell, gauge: _Gauge, ours: Tensor, replay: bool) -> float:
+        """Refuse a wrong replay, and note the rounding noise. Returns the largest error."""
+        dtype = self.adapter.dtype
         wider = wider_than(dtype, self.adapter.device)
-
-        @cache
-        def again(by_replay: bool, wide: torch.dtype | None) -> list[Tensor]:
-            outputs = self._rerun(plan if by_replay else as_one_pass, by_replay, wide)
-            return [output[0, -1] for output in outputs]
-
-        for number, (read, is_logits) in enumerate(zip(plan.reads, are_logits, strict=True)):
-            if not read.width:
-                continue
-            keys = len(plan.tokens[0]) if read.site == "pattern" else None
-
-            def seen(values: Sequence[Tensor]) -> Tensor:
-                return self._reported(values[number][:, -read.width :][..., :keys], is_logits)  # noqa: B023
-
-            ours = seen(cell.computed)
-            plain = seen(again(False, None)) if replay else ours
-            agrees, truth = _apart(ours, plain) <= _AGREEMENT, plain
-            if wider and (not agrees or is_half(dtype)):
-                truth = seen(again(False, wider[0]))
-            noise = _apart(plain, truth)
-            if not agrees and not (
-                _apart(ours, truth) <= _NOISE_MULTIPLE * max(noise, 10 * _AGREEMENT)
-                and (not wider or any(_apart(*(seen(again(r, w)) for r in (True, False))) <= _AGREEMENT for w in wider))
-            ):
-                raise PatchlensError(
-                    f"The audit failed: replay and a plain forward pass differ by {_largest(ours, plain):.3g}, which "
-                    f"rounding ({_largest(plain, truth):.3g}) does not explain. Use -M replay=false for plain passes."
-                )
-            if is_half(dtype) and noise > _MOST_NOISE:
-                what = "logits" if is_logits else read.site
-                raise PatchlensError(
-                    f"In {str(dtype).removeprefix('torch.')}, rounding moves this model's {what} by up to "
-                    f"{_largest(plain, truth):.3g}, and typically by {noise:.0%} of their spread. Its results would "
-                    "be noise. Use -M dtype=float32."
-                )
-            self._errors[is_logits] = max(_largest(ours, truth), self._errors.get(is_logits, 0.0))
-
-    def _reported(self, values: Tensor, is_logits: bool) -> Tensor:
-        """What results are made of. An offset that all logits share, 1,000 on Pythia, changes none of them."""
-        if not is_logits:
-            return values.float()
-        logits = self._unembed(values[:, -_LAST_POSITIONS:])
-        return logits - logits.mean(-1, keepdim=True)
+        plain = gauge(cell.again(False, None)) if replay else ours
+        agrees = gauge.distance(ours, plain) <= _AGREEMENT
+        truth = gauge(cell.again(False, wider[0])) if wider and (is_half(dtype) or not agrees) else plain
+        noise = gauge.distance(plain, truth)
+        if not agrees:
+            if not gauge.distance(ours, truth) <= max(_NOISE_MULTIPLE * noise, _LEAST_NOISE):
+                raise _failure(ours, plain, f"while rounding moves them by {_largest(plain, truth):.3g}")
+            _check_widely(cell, gauge, wider)
+        self._noises.append(noise)
+        return _largest(ours, truth)
 
 
-def _apart(ours: Tensor, right: Tensor) -> float:
-    """NaN, which no bound admits, if either has overflowed."""
-    return float((ours - right).norm() / (right.norm() + 1e-6))
+def _check_widely(cell: _Cell, gauge: _Gauge, dtypes: Sequence[torch.dtype]) -> None:
+    """Rounding fades as the arithmetic widens, and a fault does not."""
+    for dtype in dtypes:
+        ours, plain = gauge(cell.again(True, dtype)), gauge(cell.again(False, dtype))
+        if gauge.distance(ours, plain) <= _AGREEMENT:
+            return
+    if dtypes:
+        raise _failure(ours, plain, f"even in {_name(dtype)}")
+
+
+def _failure(ours: Tensor, plain: Tensor, why_not_rounding: str) -> PatchlensError:
+    return PatchlensError(
+        f"The audit failed: replay and a plain forward pass differ by {_largest(ours, plain):.3g}, "
+        f"{why_not_rounding}. Use -M replay=false for plain passes."
+    )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _largest(ours: Tensor, right: Tensor) -> float:
