@@ -25,7 +25,9 @@ def required(help: str) -> Any:
 
 def split_commas(value: object) -> object:
     if isinstance(value, str):
-        return [part.strip() for part in value.strip().strip("[]").split(",") if part.strip()]
+        text = value.strip()
+        is_bracketed = text.startswith("[") and text.endswith("]")  # `subject[-1]` keeps its bracket.
+        return [part.strip() for part in (text[1:-1] if is_bracketed else text).split(",") if part.strip()]
     return [value] if isinstance(value, int | float) else value
 
 
