@@ -16,7 +16,7 @@ def models(tmp_path_factory):
     return stand_ins(tmp_path_factory)
 
 
-@pytest.mark.parametrize("page", ["tutorial", "usage", "models"])
+@pytest.mark.parametrize("page", ["tutorial", "usage", "files", "models"])
 def test_pages(page, models):
     shutil.copytree(ROOT / "examples", "examples")
     assert run_page(f"docs/{page}.md", models)

@@ -64,6 +64,8 @@ def test_the_side_on_which_a_space_was_typed_does_not_matter(kind, answer):
         ("def f():", "\n    return", "def f():\n    return"),
         ("The COVID-", "19", "The COVID-19"),
         ("I don", "'t", "I don't"),
+        ("import os\nos.", "path", "import os\nos.path"),
+        ("It rained.", "The", "It rained. The"),
         ("100", "%", "100%"),
         ("เมืองหลวงคือ", "กรุงเทพ", "เมืองหลวงคือกรุงเทพ"),
         ("首都は", "東京", "首都は東京"),
@@ -88,12 +90,10 @@ def test_a_trailing_space_is_seen(model):
 @pytest.mark.hub
 def test_a_join_that_the_model_finds_absurd_is_not_scored():
     gpt2, mill = patchlens.load("openai-community/gpt2"), "The old mill stood from the year 1624 to the year 16"
-    for text, answer in ((mill, "40"), ("import os\nname = os.", "path"), ("The answer is (", "and")):
-        if answer == "and":  # Without a doubt, the guess stands.
-            assert gpt2.tokenize(Example("a", text, answer))
-            continue
-        with pytest.raises(PatchlensError, match="Example 'a'.*as likely without one.*separator"):
+    for text, answer, how in ((mill, "40", "without"), ("a,b,", "c", "without"), ("It is a fruit, i.e.", "an", "with")):
+        with pytest.raises(PatchlensError, match=f"Example 'a'.*as likely {how} one.*separator"):
             gpt2.score(Example("a", text, answer), "prob")
+    assert gpt2.tokenize([Example("a", "The capital of France is", "Paris"), Example("b", "1 2 3", "4")])
     assert gpt2.score(Example("a", mill, "40", separator=""), "prob").item() == pytest.approx(0.033, abs=1e-3)
     assert gpt2.score(Example("a", mill, "40", separator=" "), "prob").item() == pytest.approx(1.6e-7, rel=0.05)
     with pytest.raises(PatchlensError, match="separator"):

@@ -117,7 +117,9 @@ class Ablation(Replacing):
         return unused
 
     @model_validator(mode="after")
-    def _names_something(self) -> Self:
+    def _check_heads(self) -> Self:
+        if self.heads and self.site == "z":  # A typed head and a queried one are then the same run.
+            self.heads = tuple(c._replace(unit=None) if (c.unit, c.site) == ("head", None) else c for c in self.heads)
         if self.heads == () or (self.heads is None and self._mode == "complement"):
             raise ValueError("nothing would be ablated: name some heads")
         return self

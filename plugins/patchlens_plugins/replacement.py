@@ -64,11 +64,11 @@ class Replacing(Method):
     def _references_for(
         self, own: Sequence[Example], examples: list[Example], places: Sequence[tuple[str, str]]
     ) -> list[Example]:
-        """Those of the same subset, or else all. A prompt alone is no reference for itself: that ablates nothing."""
+        """Those of the same subset, or else all. Unless asked for, a prompt is not its own only reference."""
         alike = [example for example in examples if example.subset == own[0].subset] or examples
         prompts = {_text(example) for example in alike}
         is_over_positions = self.ablate == "mean" and all(at == "all" for _, at in places)
-        if len(prompts) > 1 or is_over_positions or not prompts & {_text(example) for example in own}:
+        if self.reference or len(prompts) > 1 or is_over_positions or not prompts & {_text(example) for example in own}:
             return alike
         if others := [example for example in examples if _text(example) not in prompts]:
             return others

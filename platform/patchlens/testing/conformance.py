@@ -33,16 +33,17 @@ def check_method(
 ) -> dict[str, pl.DataFrame]:
     """On a tiny model, it gives rows or tensors, the same ones on both executors, and a figure. Returns its frames."""
     with TemporaryDirectory() as folder, Lab(Path(folder) / "store.duckdb", plugins=plugins, device="cpu") as lab:
-        assert summary(type(lab.configure("method", method, params))), "The method needs a docstring, for its help."
-        model = save_tiny_model(Path(folder) / "model", family)
+        chosen: Method = lab.configure("method", method, params)
+        assert summary(type(chosen)), "The method needs a docstring, for its help."
+        model = save_tiny_model(Path(folder) / "model", family) if chosen.needs_model else None
         fast, plain = (
             lab.run(
                 method,
                 model,
-                ROWS if task is None else task,
+                ROWS if task is None and chosen.needs_task else task,
                 params=params,
                 task_options=task_options,
-                model_options={"replay": replay},
+                model_options={"replay": replay} if model else None,
                 force=True,
             )
             for replay in (True, False)

@@ -21,7 +21,7 @@ def separator_between(prompt: str, answer: str, given: str | None) -> str:
         return str(given)
     if brings_space(prompt, answer):
         return ""
-    return given or ("" if _holds_on(prompt) or _leans_back(answer) else " ")
+    return given or ("" if _holds_on(prompt) or _leans_back(answer) or _is_dotted(prompt, answer) else " ")
 
 
 def _holds_on(prompt: str) -> bool:
@@ -29,7 +29,7 @@ def _holds_on(prompt: str) -> bool:
     last, stands_alone = prompt[-1:] or " ", not prompt[-2:-1].strip()
     script = unicodedata.name(last, "")
     opens = unicodedata.category(last) in ("Ps", "Pi") or (last in "\"'$#@" and stands_alone)
-    links = last in "-/_" and prompt[-2:-1].isalnum()
+    links = last in "-/_=" and prompt[-2:-1].isalnum()
     is_wide = unicodedata.east_asian_width(last) in "WF" and not script.startswith("HANGUL")
     return opens or links or is_wide or script.startswith(_UNSPACED_SCRIPTS)
 
@@ -37,6 +37,11 @@ def _holds_on(prompt: str) -> bool:
 def _leans_back(answer: str) -> bool:
     """Whether the answer begins with closing punctuation, or is the end of a contraction."""
     return bool(re.match(r"[.,;:!?%)\]}](?!\w)|['’](s|t|d|m|re|ve|ll)\b", answer))
+
+
+def _is_dotted(prompt: str, answer: str) -> bool:
+    """As in `os.path`. After a full stop that ends a sentence, a capital would follow."""
+    return prompt[-1:] == "." and prompt[-2:-1].isalpha() and answer[:1].islower()
 
 
 def divide(vocabulary: Vocabulary, prompt: str, answer: str) -> tuple[Tokens, Tokens]:

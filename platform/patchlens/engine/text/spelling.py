@@ -9,7 +9,7 @@ from patchlens.errors import PatchlensError
 
 # (texts, the index at which each starts to count) -> the log-probability of each from there on.
 Likelihood = Callable[[Sequence[Tokens], Sequence[int]], list[float]]
-_FAR_LIKELIER = log(100)
+_FAR_LIKELIER = log(10)
 
 
 def check_joins(encoder: Encoder, prompts: Sequence[Prompt], likelihood: Likelihood) -> None:
