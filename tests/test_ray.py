@@ -52,6 +52,9 @@ def test_two_workers_give_the_rows_of_a_local_run(tiny):
             if c.status == "LISTEN"
         ]
         assert listening and {address.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
+        living = [p for p in psutil.Process().children(recursive=True) if p.status() != "zombie"]
+        programs = {Path(word).name for p in living for word in p.cmdline()[:3]}
+        assert "gcs_server" in programs and "dashboard.py" not in programs  # The latter asks for cloud metadata.
 
         for method, params in (("patching", {"against": "knockout"}), ("swap-heads", {})):
             spread, local = (

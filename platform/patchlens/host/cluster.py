@@ -23,15 +23,7 @@ class Cluster:
 
         self._ray, self._owns_ray = ray, not ray.is_initialized()
         if self._owns_ray and address == "local":
-            ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before.
-            ray.init(
-                "local",
-                num_cpus=max(count or 1, torch.get_num_threads()),
-                include_dashboard=False,
-                _node_ip_address="127.0.0.1",
-                object_store_memory=2**29,
-                logging_level="error",
-            )
+            _start_local(ray, max(count or 1, torch.get_num_threads()))
         elif self._owns_ray:
             try:
                 ray.init(address, logging_level="error")
@@ -65,3 +57,20 @@ class Cluster:
             self._ray.kill(actor)
         if self._owns_ray:
             self._ray.shutdown()
+
+
+def _start_local(ray: Any, cpus: int) -> None:
+    from unittest.mock import patch  # Here, since every run imports this module.
+
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False  # In case Ray was imported before.
+    # With the dashboard and usage statistics off, Ray still starts the dashboard's process, which does nothing but ask
+    # the clouds' metadata addresses where it is. No setting leaves that process out.
+    with patch("ray._private.node.Node.start_api_server", lambda node, **_: setattr(node, "_webui_url", "")):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            object_store_memory=2**29,
+            logging_level="error",
+        )
