@@ -1,9 +1,12 @@
 """A trained model's folder: `patchlens.json` with the recipe, and one safetensors file per checkpoint.
 
 A checkpoint holds the weights (`model.*`), AdamW's state (`adam.*`) and the curves so far (`curves`).
+The empty file `.failed` marks a training that diverged, or that has yet to reach its first trained checkpoint.
 """
 
 import json
+import shutil
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from torch import Tensor
 from patchlens import PatchlensError
 
 RECIPE = "patchlens.json"
+FAILED = ".failed"
 
 
 def path_of(folder: Path, epoch: int) -> Path:
@@ -23,6 +27,23 @@ def path_of(folder: Path, epoch: int) -> Path:
 
 def epochs_in(folder: Path) -> list[int]:
     return sorted(int(path.stem.removeprefix("epoch-")) for path in folder.glob("epoch-[0-9]*.safetensors"))
+
+
+def has_failed(folder: Path) -> bool:
+    return (folder / FAILED).exists() or not epochs_in(folder)
+
+
+def set_aside(folder: Path) -> None:
+    """Make way for another training. Whatever a failed one had learned stays, as a model in `failed-N`."""
+    epochs = epochs_in(folder)
+    if epochs == [0]:
+        path_of(folder, 0).unlink()
+    elif epochs:
+        kept = next(path for number in count(1) if not (path := folder / f"failed-{number}").exists())
+        kept.mkdir()
+        shutil.copyfile(folder / RECIPE, kept / RECIPE)
+        for epoch in epochs:
+            path_of(folder, epoch).rename(path_of(kept, epoch))
 
 
 def read_recipe(folder: Path) -> dict[str, Any]:

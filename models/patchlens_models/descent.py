@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from patchlens import PatchlensError
 from patchlens_models import checkpoints
 from patchlens_models.borrowed import faster, overriding
 from patchlens_models.steps import last_logits
 
 Data = dict[str, tuple[Tensor, Tensor]]
+
+
+class Diverged(PatchlensError):
+    def __init__(self, epoch: int) -> None:
+        super().__init__(
+            f"The training diverged: by epoch {epoch} its numbers were no longer finite. "
+            "Lower -P learning_rate or -P weight_decay, and run it again."
+        )
 
 
 class Descent:
@@ -81,12 +91,16 @@ class Descent:
         for function, labels in self.sides:
             logits = function().double()
             row += [float(cross_entropy(logits, labels)), float((logits.argmax(-1) == labels).double().mean())]
+        if not all(map(math.isfinite, row)):
+            raise Diverged(self.epoch)
         self.curves.append(row)
 
     def state(self) -> dict[str, Tensor]:
         tensors = {f"model.{name}": tensor for name, tensor in self.bridge.state_dict().items()}
         for i, state in self.optimizer.state_dict()["state"].items():
             tensors |= {f"adam.{i}.{name}": tensor for name, tensor in state.items()}
+        if not all(tensor.isfinite().all() for tensor in tensors.values()):
+            raise Diverged(self.epoch)
         return tensors | {"curves": torch.tensor(self.curves, dtype=torch.float64)}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:

@@ -25,12 +25,23 @@ class _Relu(torch.autograd.Function):
         return torch.ops.aten.threshold_backward.grad_input(grad, *ctx.saved_tensors, 0, grad_input=grad)
 
 
+def _cells(tokens: Tensor) -> Tensor:
+    """A number for each (token, position)."""
+    return tokens * tokens.shape[1] + torch.arange(tokens.shape[1], device=tokens.device)
+
+
+def table_size(tokens: Tensor, layers: int) -> int:
+    """How many cells the fast step has for these tokens, or 0 if they take the ordinary forward pass."""
+    count = len(_cells(tokens).unique())
+    return count if layers == 1 and count <= _MAX_CELLS else 0
+
+
 def last_logits(bridge: Any, tokens: Tensor) -> Callable[[], Tensor]:
     """A function from the model's current parameters to the [row, output] logits of fixed [row, position] tokens."""
-    length = tokens.shape[1]
-    cells, cell_of = (tokens * length + torch.arange(length, device=tokens.device)).unique(return_inverse=True)
-    if bridge.cfg.n_layers > 1 or len(cells) > _MAX_CELLS:
+    if not table_size(tokens, bridge.cfg.n_layers):
         return lambda: bridge(tokens)[:, -1]
+    length = tokens.shape[1]
+    cells, cell_of = _cells(tokens).unique(return_inverse=True)
     return _from_tables(bridge, cells // length, cells % length, cell_of)
 
 
