@@ -23,6 +23,8 @@ FAMILIES = {
     "gemma3": ("gemma3_text", {"layer_types": MIXED, "query_pre_attn_scalar": 8}),
     "phi3": ("phi3", {}),
     "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {"layer_types": MIXED}),
+    "glm4": ("glm4", {}),
     "granite": ("granite", {"residual_multiplier": 0.5, "logits_scaling": 3.0, "embedding_multiplier": 2.0}),
     "neox": ("gpt_neox", {}),
     "neox-serial": ("gpt_neox", {"use_parallel_residual": False}),
@@ -43,6 +45,20 @@ def close(ours, theirs, share=1e-4):
     ours, theirs = (torch.as_tensor(x.to_list() if hasattr(x, "to_list") else x).double().cpu() for x in (ours, theirs))
     assert ours.shape == theirs.shape
     assert (ours - theirs).abs().max() <= share * theirs.abs().max()
+
+
+def caught(raw, tokens, path, *, output=False):
+    """[layer, position, ...]: what a module of each layer gets or gives in the model's own pass."""
+    seen = []
+    hooks = [
+        layer.get_submodule(path).register_forward_hook(lambda _, args, out: seen.append(out if output else args[0]))
+        for layer in raw.model.layers
+    ]
+    with torch.no_grad():
+        raw(torch.tensor([tokens]))
+    for hook in hooks:
+        hook.remove()
+    return torch.cat(seen)
 
 
 def prontoqa_text():

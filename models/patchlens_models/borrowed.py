@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,21 @@ def _transposed_linear(module: Any, x: Tensor) -> Tensor:
     return linear(x, module.weight.detach().T, module.bias.detach())
 
 
+def _four_bit_linear(module: Any, x: Tensor) -> Tensor:
+    """The product with the dequantised weight, in the dtype of the activations.
+
+    On some processors the module's own forward repacks its weight for good, and then has no gradient.
+    """
+    from bitsandbytes import functional
+
+    with torch._C.DisableTorchFunction():  # A pass that is being widened must not widen the tables of the format.
+        packed, state = module.weight.data, module.weight.quant_state
+        if getattr(state, "packing_format_for_cpu", False):
+            packed, state = functional._convert_weight_packed_for_cpu_inverse(packed, copy(state))
+        weight = functional.dequantize_4bit(packed, state)
+    return linear(x, weight.to(x.dtype), None if module.bias is None else module.bias.detach().to(x.dtype))
+
+
 def _tanh_gelu(_: Any, x: Tensor) -> Tensor:
     if torch.is_grad_enabled() or not x.is_cpu or x.dtype != torch.float32:
         return nn.functional.gelu(x, approximate="tanh")
@@ -32,6 +48,7 @@ def _tanh_gelu(_: Any, x: Tensor) -> Tensor:
 _FASTER = {
     "torch.nn.modules.linear.Linear": _linear,
     "transformers.pytorch_utils.Conv1D": _transposed_linear,
+    "bitsandbytes.nn.modules.Linear4bit": _four_bit_linear,
     "transformers.activations.NewGELUActivation": _tanh_gelu,
 }
 

@@ -1,4 +1,4 @@
-"""The architectures that run on the replay engine without being checked at load."""
+"""The architectures whose layout is known, and which the tests hold to every check."""
 
 from dataclasses import replace
 
@@ -15,6 +15,8 @@ FAMILIES = [
     _GEMMA2,
     replace(_GEMMA2, name="gemma3_text", qkv=_NORMED_QK, qk_heads_first=True),
     replace(_GEMMA2, name="olmo2", qkv=_NORMED_QK),
+    replace(_GEMMA2, name="olmo3", qkv=_NORMED_QK),
+    Family("glm4", attention_norm="post_self_attn_layernorm", mlp_norm="post_mlp_layernorm"),
     Family("phi3", qkv=("self_attn.qkv_proj",)),
     Family("granite", branch_scale="residual_multiplier", logit_divisor="logits_scaling"),
     Family(

@@ -1,6 +1,6 @@
 """Hugging Face causal language models, run on their own modules."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from patchlens import Adapter, Attend, Family, Site, Tap, standard_sites
-from patchlens_models import hf_attention
+from patchlens import Adapter, Attend, Family, PatchlensError, Site, Tap, standard_sites
+from patchlens_models import hf_attention, hf_observer
 from patchlens_models.borrowed import faster, overriding
-from patchlens_models.derived import AttentionOutput
+from patchlens_models.derived import AttentionOutput, carried_back
+from patchlens_models.projections import MergedHead, Weights, bias_of, in_features, input_for, is_plain, matrix_of
 
 Change = Callable[[Tensor], Tensor]
 
@@ -26,23 +27,36 @@ class HuggingFaceAdapter(Adapter):
     def __init__(self, model: Any, family: Family | None) -> None:
         self.module, self.family = model, family
         config = self.config = model.config.get_text_config()
-        base = self.base = getattr(model.base_model, "language_model", model.base_model)
-        self.embedding, self.head = model.get_input_embeddings(), model.get_output_embeddings()
-        self.n_layers, self.vocabulary = config.num_hidden_layers, self.embedding.num_embeddings
+        self.base = getattr(model.base_model, "language_model", model.base_model)
+        self.embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._merged_head = None if is_plain(self._head) else MergedHead(self._head)
+        self.n_layers, self.vocabulary = config.num_hidden_layers, len(self.embedding.weight)
         self.context = getattr(config, "max_position_embeddings", None) or 2**20
         self.logit_cap = getattr(config, "final_logit_softcapping", None)
         # By the dtype of a pass, which the audit widens: the positions covered, and each layer's rotations.
         self._rotary: dict[torch.dtype, tuple[int, list[Any]]] = {}
         if family is None:
-            self.layers = next(m for m in base.modules() if isinstance(m, nn.ModuleList) and len(m) == self.n_layers)
-            inner = set(self.layers.modules())
-            self.final_norm = next(
-                m for m in reversed(list(base.modules())) if "Norm" in type(m).__name__ and m not in inner
-            )
-            self.sites = {name: Site((config.hidden_size,)) for name in ("embed", "resid_pre", "resid_post")}
-            self.logit_scale = getattr(config, "logit_scale", None) or 1.0
-            return
-        self.layers, self.final_norm = base.get_submodule(family.layers), base.get_submodule(family.final_norm)
+            self._find_stream()
+        else:
+            self._find_parts(family)
+        if len(set(self.layers)) < self.n_layers:
+            raise PatchlensError("This model runs one module as several layers. Give each layer a copy of its own.")
+
+    def _find_stream(self) -> None:
+        modules, config = list(self.base.modules()), self.config
+        self.layers = next(m for m in modules if isinstance(m, nn.ModuleList) and len(m) == self.n_layers)
+        inner = set(self.layers.modules())
+        self.final_norm = next(m for m in reversed(modules) if "Norm" in type(m).__name__ and m not in inner)
+        self.sites = {name: Site((config.hidden_size,)) for name in ("embed", "resid_pre", "resid_post")}
+        self.logit_scale = getattr(config, "logit_scale", None) or 1.0
+
+    def _find_parts(self, family: Family) -> None:
+        config = self.config
+        self.layers, self.final_norm = (
+            self.base.get_submodule(family.layers),
+            self.base.get_submodule(family.final_norm),
+        )
+        self.n_layers = min(self.n_layers, len(self.layers))  # Its owner may have removed some.
         paths = (
             family.attention,
             *family.qkv,
@@ -58,8 +72,8 @@ class HuggingFaceAdapter(Adapter):
             config.hidden_size,
             heads,
             getattr(config, "num_key_value_heads", None) or heads,
-            _matrix(self.parts[0][family.out]).shape[0] // heads,
-            _matrix(self.parts[0][family.mlp_down]).shape[0],
+            in_features(self.parts[0][family.out]) // heads,
+            in_features(self.parts[0][family.mlp_down]),
         )
         self._shapes = {name: site.shape for name, site in self.sites.items()}  # A check may withdraw a site.
         if family.parallel and getattr(config, family.parallel):
@@ -70,9 +84,41 @@ class HuggingFaceAdapter(Adapter):
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # Past this length, every token's rotation depends on the length.
             self.replay_limit = rope.get("original_max_position_embeddings", 0)
+        numbers = [getattr(parts[family.attention], "layer_idx", None) for parts in self.parts]
+        if numbers != list(range(len(numbers))):  # The attention function could not tell which layer calls it.
+            self.replay_limit = 0
+            del self.sites["pattern"]
+
+    @property
+    def head(self) -> nn.Linear:  # type: ignore[override]
+        return self._merged_head.current(self.dtype) if self._merged_head else self._head
 
     def weights(self) -> Mapping[str, Tensor]:
-        return {**super().weights(), "W_E": self.embedding.weight}
+        return Weights(self.module, self.dtype)
+
+    def attention_bias(self, layer: int, z: Tensor) -> Tensor:
+        assert self.family
+        parts = self.parts[layer]
+        projection = parts[self.family.out]
+        like = input_for(projection, self.dtype)
+        z = z.to(like.device)
+        bias = bias_of(projection, like).to(z)
+        if self.family.attention_norm and bias.any():
+            projected = z.flatten(-2) @ matrix_of(projection, like).to(z) + bias
+            bias = bias * self._norm_factor(parts[self.family.attention_norm], projected)
+        return (bias * self.branch_scale).expand(*z.shape[:-2], -1)
+
+    def observing(self) -> AbstractContextManager[Mapping[str, Sequence[Tensor]]]:
+        if self.family is None:
+            return super().observing()
+        return hf_observer.observing(self.config, [*self.layers], [parts[self.family.mlp] for parts in self.parts])
+
+    def own_logits(self, tokens: Tensor) -> Tensor:
+        # Only the eager attention has all of an architecture's arithmetic: the fused ones leave out soft caps.
+        eager = [(self.config, "_attn_implementation_internal", "eager")] if self.family else []
+        with overriding([*faster(self.module), *eager]):
+            logits: Tensor = self.module(input_ids=tokens, use_cache=False).logits
+        return logits
 
     def active(self) -> AbstractContextManager[object]:
         changes = faster(self.module)
@@ -141,7 +187,7 @@ class HuggingFaceAdapter(Adapter):
 
     def _hook_layer(self, hooks: ExitStack, layer: int, tap: Tap) -> None:
         family, block = self.family, self.layers[layer]
-        output = AttentionOutput(tap, layer, lambda: self._out_weight(layer))
+        output = AttentionOutput(tap, layer, partial(self._out_weight, layer))
         if tap.wants("resid_pre", layer) or output.wanted:
             _before(hooks, block, output.keep_residual)
         if tap.wants("resid_post", layer):
@@ -167,17 +213,20 @@ class HuggingFaceAdapter(Adapter):
         if tap.wants("mlp_out", layer):
             _after(hooks, parts[family.mlp_norm or family.mlp], _scaled(partial(tap, "mlp_out", layer), scale))
 
-    def _out_weight(self, layer: int) -> Tensor:
+    def _out_weight(self, layer: int, z: Tensor) -> Tensor:
         assert self.family
-        return _matrix(self.parts[layer][self.family.out]).view(*self._shapes["z"], -1)
+        return matrix_of(self.parts[layer][self.family.out], z).view(*self._shapes["z"], -1)
 
     def _note_norm(self, output: AttentionOutput, norm: nn.Module, x: Tensor) -> Tensor:
-        """An RMS norm multiplies each head's share by its gain, over the size of the whole."""
-        epsilon = self.config.rms_norm_eps
-        gain = norm.forward(x.new_ones(x.shape[-1])) * (1 + epsilon) ** 0.5
-        size = (x.float().square().mean(-1, keepdim=True) + epsilon).sqrt()
-        output.factor = (output.factor * gain / size).to(x.dtype)[..., None, :]
+        output.factor = output.factor * self._norm_factor(norm, x)[..., None, :]
         return x
+
+    def _norm_factor(self, norm: nn.Module, x: Tensor) -> Tensor:
+        """An RMS norm multiplies each share of `x` by its gain, over the size of the whole."""
+        epsilon, x = self.config.rms_norm_eps, x.to(torch.promote_types(x.dtype, torch.float32))
+        gain: Tensor = norm.forward(x.new_ones(x.shape[-1])).detach().to(x) * (1 + epsilon) ** 0.5
+        size: Tensor = (x.square().mean(-1, keepdim=True) + epsilon).sqrt()
+        return gain / size
 
     def _tap_heads(self, tap: Tap, layer: int, names: str, x: Tensor) -> Tensor:
         assert self.family
@@ -190,14 +239,14 @@ class HuggingFaceAdapter(Adapter):
         return torch.cat(tapped, -1 if by_head else 2).view(x.shape) if any(tap.changes(n, layer) for n in names) else x
 
 
-def _matrix(module: Any) -> Tensor:
-    """A projection's weight as [in, out]. GPT-2's Conv1D already keeps it so."""
-    weight: Tensor = module.weight
-    return weight.T if isinstance(module, nn.Linear) else weight
-
-
 def _scaled(change: Change, scale: float) -> Change:
-    return change if scale == 1 else lambda x: change(x * scale) / scale
+    """A change to a branch's output, made where the model has yet to multiply it by `scale`."""
+
+    def scaled(x: Tensor) -> Tensor:
+        added = x * scale
+        return carried_back(x, added, change(added), lambda y: y / scale)
+
+    return change if scale == 1 else scaled
 
 
 def _before(hooks: ExitStack, module: nn.Module, change: Change) -> None:

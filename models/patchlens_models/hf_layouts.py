@@ -1,33 +1,68 @@
 """Finds the layout that fits a Hugging Face model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
 from patchlens import Adapter, Family, PatchlensError, verify
+from patchlens_models.finetunes import unwrapped
 from patchlens_models.hf_adapter import HuggingFaceAdapter
+
+# The attention functions that patchlens's own can stand in for.
+_USUAL_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/", "paged|")
 
 
 def adapt(model: Any, families: Mapping[str, Family]) -> Adapter:
-    """A known family is trusted. Any other model gets the known layout under which most checks pass, or is refused."""
+    """A model of a known family has its sites checked in one pass. Any other gets the layout that fits it best."""
+    model = unwrapped(getattr(model, "_orig_mod", model))  # A compiled model would be compiled again for every edit.
+    _check_servable(model)
     config = model.config.get_text_config()
-    if not isinstance(model.get_output_embeddings(), nn.Linear):
-        raise PatchlensError(f"{type(model).__name__} has no unembedding. Load it with AutoModelForCausalLM.")
-    if config.model_type in families and not getattr(config, "use_bidirectional_attention", False):
-        return HuggingFaceAdapter(model, families[config.model_type])
-    found, reasons = [], []
-    for family in [*(families.values() if getattr(model, "_supports_attention_backend", False) else ()), None]:
+    if not (config._attn_implementation or "eager").startswith(_USUAL_ATTENTION):
+        return _best_fit(model, [])
+    attends_ahead = getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True)
+    if config.model_type in families and not attends_ahead:
         try:
-            adapter = HuggingFaceAdapter(model, family)
-            offered = len(adapter.sites)
-            found.append(verify(adapter))
-            if len(adapter.sites) == offered and adapter.replay_limit:
-                break
+            adapter = HuggingFaceAdapter(model, families[config.model_type])
+        except AttributeError:  # Its owner has replaced a part.
+            return _best_fit(model, [])
+        return adapter if _is_only_a_shape(model) else verify(adapter, quick=True)
+    return _best_fit(model, families.values() if getattr(model, "_supports_attention_backend", False) else [])
+
+
+def _check_servable(model: Any) -> None:
+    if model.get_output_embeddings() is None:
+        raise PatchlensError(f"{type(model).__name__} has no unembedding. Load it with AutoModelForCausalLM.")
+    if any(type(module).__name__ == "Linear8bitLt" for module in model.modules()):
+        raise PatchlensError(
+            "An 8-bit model cannot be run, since it rounds each prompt's activations in a way that depends on the "
+            "rest of the batch. Use its 4-bit or unquantised checkpoint, or in Python `model.dequantize()`."
+        )
+
+
+def _is_only_a_shape(model: Any) -> bool:
+    return not hasattr(model, "hf_device_map") and all(parameter.is_meta for parameter in model.parameters())
+
+
+def _best_fit(model: Any, families: Iterable[Family]) -> Adapter:
+    """The layout that keeps most sites after one pass, and that then stands up to every check."""
+    layouts = {replace(family, name=""): family for family in families}
+    fits, reasons = [], []
+    for family in [*layouts.values(), None]:
+        try:
+            fits.append(verify(HuggingFaceAdapter(model, family), quick=True))
         except (AttributeError, StopIteration, PatchlensError) as error:
             reasons.append(str(error) or "Its layers or final norm were not found.")
-    if not found:
-        raise PatchlensError(
-            f"The model type {config.model_type!r} is not supported. {reasons[-1]} A plugin can add it."
+    config = model.config.get_text_config()
+    for adapter in sorted(fits, key=lambda fit: -len(fit.sites)):
+        try:
+            verify(adapter)
+        except PatchlensError as error:
+            reasons.append(str(error))
+            continue
+        # The checks' prompts are too short to show that replay keeps to this architecture's window.
+        windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size")]
+        adapter.replay_limit = min(
+            [adapter.replay_limit, *(size for size in windows if isinstance(size, int) and size)]
         )
-    return max(found, key=lambda adapter: (len(adapter.sites), adapter.replay_limit))
+        return adapter
+    raise PatchlensError(f"The model type {config.model_type!r} is not supported. {reasons[-1]} A plugin can add it.")

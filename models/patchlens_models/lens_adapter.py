@@ -1,7 +1,7 @@
 """TransformerLens models, through their hook points."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,8 @@ _HOOKS = {
     "mlp_out": "hook_mlp_out",
     "resid_post": "hook_resid_post",
 }
+# What attention and the MLP receive. A model without rotations hands `hook_q` and `hook_k` to its attention.
+_RECEIVED = {"q": "attn.hook_rot_q", "k": "attn.hook_rot_k", "resid_mid": "hook_resid_mid"}
 
 
 class LensAdapter(Adapter):
@@ -40,6 +42,22 @@ class LensAdapter(Adapter):
     def weights(self) -> Mapping[str, Tensor]:
         return {**self.bridge.state_dict(), "W_E": self.bridge.W_E, "W_U": self.head.weight}
 
+    def attention_bias(self, layer: int, z: Tensor) -> Tensor:
+        bias: Tensor | None = self.bridge.blocks[layer].attn.b_O
+        return super().attention_bias(layer, z) if bias is None else bias.detach().to(z).expand(*z.shape[:-2], -1)
+
+    @contextmanager
+    def observing(self) -> Iterator[Mapping[str, list[Tensor]]]:
+        seen: dict[str, list[Tensor]] = {}
+
+        def note(site: str, x: Tensor, hook: object) -> None:
+            seen.setdefault(site, []).append(x if site == "resid_mid" else x[:, :1])  # Position 0 is not rotated.
+
+        names = {f"blocks.{layer}.{hook}": site for layer in range(self.n_layers) for site, hook in _RECEIVED.items()}
+        hooks = [(name, partial(note, site)) for name, site in names.items() if name in self.bridge.hook_dict]
+        with self.bridge.hooks(fwd_hooks=hooks):
+            yield seen
+
     def active(self) -> AbstractContextManager[object]:
         return overriding(faster(self.bridge) + faster(self.bridge.original_model))
 
@@ -48,7 +66,7 @@ class LensAdapter(Adapter):
         if tap.wants("embed", 0):
             changes["hook_embed"] = partial(tap, "embed", 0)
         for layer in range(self.n_layers):
-            output = AttentionOutput(tap, layer, partial(getattr, self.bridge.blocks[layer].attn, "W_O"))
+            output = AttentionOutput(tap, layer, partial(self._out_weight, layer))
             derived: dict[str, Callable[[Tensor], Tensor]]
             derived = {"resid_pre": output.keep_residual, "z": output.keep_z, "attn_out": output}
             for site, hook in _HOOKS.items():
@@ -63,6 +81,10 @@ class LensAdapter(Adapter):
         with self.bridge.hooks(fwd_hooks=hooks):
             logits: Tensor = self.bridge(tokens)
         return logits
+
+    def _out_weight(self, layer: int, _: Tensor) -> Tensor:
+        weight: Tensor = self.bridge.blocks[layer].attn.W_O
+        return weight
 
     def _pattern(self, tap: Tap, layer: int, pattern: Tensor) -> Tensor:
         pattern = tap("pattern", layer, pattern.transpose(1, 2)).transpose(1, 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -60,6 +60,7 @@ class Adapter(ABC):
     replay_limit: int = 0  # The longest prompt that `embed` and `block` can serve.
     end_tokens: Collection[int] | None = None  # Those that end generation. By default the tokenizer's end token.
     dimensions: tuple[int, int, int] | None = None  # Of the task that a toy model was made for: see `Task.dimensions`.
+    withdrawn: Mapping[str, str] = {}  # The sites that `verify` took away, each with the reason.
 
     @property
     def device(self) -> torch.device:
@@ -79,6 +80,24 @@ class Adapter(ABC):
     def weights(self) -> Mapping[str, Tensor]:
         """The weights by name. `W_E` and `W_U` name the embedding and unembedding, with one row per token."""
         return {**dict(self.module.named_parameters()), "W_U": self.head.weight}
+
+    def attention_bias(self, layer: int, z: Tensor) -> Tensor:
+        """What `attn_out` holds besides the heads' results, [..., d_model], given float32 z [..., head, d_head].
+
+        It is the output projection's bias, through any norm or scale that follows.
+        """
+        return z.new_zeros(*z.shape[:-2], *self.sites["resid_post"].shape)
+
+    def observing(self) -> AbstractContextManager[Mapping[str, Sequence[Tensor]]]:
+        """For the checks: held around a plain pass, it collects second opinions on some sites, one tensor per layer.
+
+        Each is taken where the model uses it, not where the tap gets it. It may cover only the first positions.
+        """
+        return nullcontext({})
+
+    def own_logits(self, tokens: Tensor) -> Tensor | None:
+        """For the checks: the logits of the model as it runs without patchlens, if that is not what `forward` does."""
+        return None
 
     def active(self) -> AbstractContextManager[object]:
         """Held around every pass. Whatever it changes in the model, it puts back."""
