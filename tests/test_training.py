@@ -61,6 +61,56 @@ def test_each_checkpoint_is_a_model_and_nothing_is_overwritten():
         patchlens.train("knapsack", ".", **SMALL)
 
 
+def test_a_trained_model_knows_its_tasks_dimensions():
+    patchlens.train("modular", "out", params={"epochs": 0, "width": 8}, task_options={"p": 11})
+    assert patchlens.load("out").adapter.dimensions == (12, 11, 3)
+
+
+@pytest.mark.parametrize(
+    "params, message",
+    [
+        ({"width": 1_000_000}, "width: .* 8192"),
+        ({"layers": 1_000_000}, "layers: .* 256"),
+        ({"epochs": 10**12}, "epochs: .* 10000000"),
+        ({"epochs": 10**6, "checkpoint_every": 1}, "1,000,000 checkpoints, and the limit is 10,000"),
+        ({"width": 8192, "layers": 256}, "needs about .* GiB, and the limit on cpu is"),
+    ],
+)
+def test_a_training_past_a_limit_is_refused_and_leaves_no_folder(params, message):
+    with pytest.raises(PatchlensError, match=message):
+        patchlens.train("knapsack", "out", params=params, task_options={"n": 3}, device="cpu")
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("mistake", [{"learning_rate": 1e30}, {"learning_rate": 1e300}, {"weight_decay": 1e30}])
+def test_a_training_that_diverges_fails_and_makes_way_for_the_corrected_one(mistake):
+    with pytest.raises(PatchlensError, match="diverged: by epoch"):
+        patchlens.train("knapsack", "out", params=SMALL["params"] | mistake, task_options={"n": 3})
+    assert checkpoints.epochs_in(Path("out")) == [0]
+    corrected, fresh = (patchlens.train("knapsack", folder, **SMALL).frame() for folder in ("out", "fresh"))
+    assert corrected.drop("run_id").equals(fresh.drop("run_id"))
+
+
+def test_what_a_training_learned_before_it_diverged_is_kept():
+    params = SMALL["params"] | {
+        "weight_decay": 3000,
+        "checkpoint_every": 2,
+        "epochs": 200,
+    }  # Weights double each epoch.
+    with pytest.raises(PatchlensError, match="diverged"):
+        patchlens.train("knapsack", "out", params=params, task_options={"n": 3})
+    learned = patchlens.load("out", epoch=2).weight("W_E")
+    patchlens.train("knapsack", "out", **SMALL)
+    assert checkpoints.epochs_in(Path("out")) == [0, 10, 20, 30]
+    assert patchlens.load("out/failed-1", epoch=2).weight("W_E").equal(learned)
+
+
+def test_a_folder_with_a_recipe_and_no_checkpoint_takes_another_training():
+    Path("out").mkdir()
+    checkpoints.write_recipe(Path("out"), {"width": 1_000_000})
+    assert patchlens.train("knapsack", "out", **SMALL).frame()["epoch"].max() == 30
+
+
 @pytest.mark.parametrize(
     "method, params, table",
     [

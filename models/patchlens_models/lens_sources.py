@@ -18,10 +18,10 @@ from patchlens import (
     verify,
 )
 from patchlens_models import checkpoints
-from patchlens_models.hub import Dtype
-from patchlens_models.hub_files import explained, revision_of
+from patchlens_models.hub import Dtype, end_tokens_of
+from patchlens_models.hub_files import Files, explained
 from patchlens_models.lens_adapter import LensAdapter
-from patchlens_models.trainer import Toy
+from patchlens_models.trainer import MAX_EPOCHS, MAX_LAYERS, MAX_WIDTH, Toy
 
 _PREFIX = "tl:"
 
@@ -43,17 +43,29 @@ class TransformerLens(ModelSource):
         return str(target).removeprefix(_PREFIX)
 
     def resolve(self, target: object, device: str, registry: Registry) -> dict[str, Any]:
-        return {"revision": revision_of(self._id(target))}
+        return {"revision": Files.find(self._id(target)).revision()}
 
     def load(self, target: object, device: str, registry: Registry) -> Adapter:
         from transformer_lens.model_bridge import TransformerBridge
 
+        bridge: Any = target
         if isinstance(target, str):
-            with explained(name := self._id(target)):
-                target = TransformerBridge.boot_transformers(
-                    name, device=device, dtype=getattr(torch, self.dtype), trust_remote_code=False
+            files = Files.find(self._id(target))
+            if files.path("adapter_config.json"):
+                raise PatchlensError(f"TransformerLens cannot load an adapter. Name it without {_PREFIX}")
+            with explained(files.name):
+                bridge = TransformerBridge.boot_transformers(
+                    files.name,
+                    revision=files.commit,
+                    device=device,
+                    dtype=getattr(torch, self.dtype),
+                    trust_remote_code=False,
                 )
-        return verify(LensAdapter(target))
+        elif self.model_fields_set:
+            raise PatchlensError(f"A model that is already loaded cannot take the option {min(self.model_fields_set)}.")
+        adapter = LensAdapter(bridge)
+        adapter.end_tokens = end_tokens_of(bridge.original_model)
+        return verify(adapter)
 
 
 class Checkpoint(ModelSource):
@@ -79,15 +91,15 @@ class Checkpoint(ModelSource):
         return _resolve(*self._find(target))
 
     def load(self, target: object, device: str, registry: Registry) -> Adapter:
-        return LensAdapter(checkpoints.load_model(*self._find(target), device))
+        return _load(*self._find(target), device)
 
 
 class Knapsack(ModelSource):
     """The knapsack paper's model, trained on the task `knapsack` when first used, and then cached."""
 
-    epochs: int = option(5000, "How long it is trained.", ge=0)
-    layers: int = option(1, "Its depth.", ge=1)
-    width: int = option(128, "Its residual width.", ge=4, multiple_of=4)
+    epochs: int = option(5000, "How long it is trained.", ge=0, le=MAX_EPOCHS)
+    layers: int = option(1, "Its depth.", ge=1, le=MAX_LAYERS)
+    width: int = option(128, "Its residual width.", ge=4, le=MAX_WIDTH, multiple_of=4)
 
     def _trained(self, device: str, registry: Registry) -> Path:
         trainer, task = Toy(epochs=self.epochs, layers=self.layers, width=self.width), registry.task("knapsack")
@@ -102,7 +114,14 @@ class Knapsack(ModelSource):
         return _resolve(self._trained(device, registry), self.epochs)
 
     def load(self, target: object, device: str, registry: Registry) -> Adapter:
-        return LensAdapter(checkpoints.load_model(self._trained(device, registry), self.epochs, device))
+        return _load(self._trained(device, registry), self.epochs, device)
+
+
+def _load(folder: Path, epoch: int, device: str) -> Adapter:
+    adapter = LensAdapter(checkpoints.load_model(folder, epoch, device))
+    vocabulary, outputs, context = checkpoints.read_recipe(folder)["dimensions"]
+    adapter.dimensions = vocabulary, outputs, context
+    return adapter
 
 
 def _resolve(folder: Path, epoch: int) -> dict[str, Any]:
