@@ -155,7 +155,3 @@ def _name(dtype: torch.dtype) -> str:
 
 def _largest(ours: Tensor, right: Tensor) -> float:
     return float((ours - right).abs().max())
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    return {torch.bfloat16: 0.15, torch.float16: 0.03}.get(dtype, 3e-4)

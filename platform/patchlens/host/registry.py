@@ -31,7 +31,16 @@ KINDS: dict[str, tuple[str, type]] = {
     "trainer": ("patchlens_trainers", Trainer),
     "study": ("patchlens_studies", Study),
 }
-_HOST_TABLES = ("runs", "study_runs", "examples", "chunks", "tensors", "declarations", "patchlens_format")
+_HOST_TABLES = (
+    "runs",
+    "study_runs",
+    "study_history",
+    "examples",
+    "chunks",
+    "tensors",
+    "declarations",
+    "patchlens_format",
+)
 PluginLike = str | os.PathLike[str] | ModuleType | type | Metric | Family
 
 
