@@ -9,6 +9,7 @@ _EPOCHS = {
     "paper": {"epochs": 100_000, "other_epochs": 20_000, "modular_epochs": 30_000},
 }
 _SEED = 999
+_ROWS = {"all": 6336, "train": 1900, "test": 4436}  # Of the task, and of each side of its split.
 
 
 class KnapsackStudy(Study):
@@ -22,7 +23,7 @@ class KnapsackStudy(Study):
     )
     modular_epochs: int | None = option(None, "Of the modular model. Default: 2,000, too few to grok, or 30,000.", ge=1)
     seeds: Listed[int] | None = option(None, "Further seeds, for both splits. Default: none, or 1 and 2.")
-    rows: int = option(2048, "Rows on which the model is analysed.", ge=64)
+    rows: int = option(2048, "Rows on which the model is analysed.", ge=64, le=_ROWS["all"])
 
     def run(self, lab: Lab) -> Report:
         from patchlens_plugins.studies.knapsack_report import write
@@ -45,9 +46,8 @@ class KnapsackStudy(Study):
         model: dict[str, Any] = trained if lab.model is None else {}
 
         def step(name: str, method: str, params: dict[str, Any], **task: Any) -> None:
-            runs[name] = lab.run(
-                method, task="knapsack", params=params, task_options={"rows": self.rows, **task}, step=name, **model
-            )
+            options = {"rows": min(self.rows, _ROWS[task.get("only", "all")]), **task}
+            runs[name] = lab.run(method, task="knapsack", params=params, task_options=options, step=name, **model)
 
         inputs = "W1,W2,W3,W4,P1,P2,P3,P4,capacity"
         for generator in ("exhaustive", "random"):
