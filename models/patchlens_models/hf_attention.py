@@ -77,7 +77,8 @@ def _attention(
 
 def _mask(**shape: Any) -> Any:
     """The additive mask, or None for a plain causal one, which the fused kernel applies in half the time."""
-    return None if sdpa_mask(**shape | {"allow_is_bidirectional_skip": False}) is None else eager_mask(**shape)
+    shape["allow_is_bidirectional_skip"] = False  # No mask must not stand for attention in both directions.
+    return None if sdpa_mask(**shape) is None else eager_mask(**shape)
 
 
 AttentionInterface.register(NAME, _attention)

@@ -50,7 +50,8 @@ def check(model: str, model_options: c.ModelOptions = None, device: c.Device = N
 
     loaded = patchlens.load(model, device=device, plugins=plugins or (), **c.pairs(model_options))
     checks = list(check_adapter(loaded.adapter))
-    print(f"{loaded}\nSites: {', '.join(loaded.sites)}\n")
+    withdrawn = "".join(f"Not {site}, since {reason}.\n" for site, reason in loaded.adapter.withdrawn.items())
+    print(f"{loaded}\nSites: {', '.join(loaded.sites)}\n{withdrawn}")
     c.print_table([{"check": one.name, "result": f"FAILED: {one.problem}" if one.problem else "ok"} for one in checks])
     if any(one.problem for one in checks):
         raise typer.Exit(1)

@@ -69,6 +69,8 @@ def seed_names(prompts: Sequence[Prompt], seed: int) -> list[str]:
 
 
 def site_of(adapter: Adapter, name: str) -> Site:
+    if name in adapter.withdrawn:
+        raise PatchlensError(f"This model does not offer {name}, since {adapter.withdrawn[name]}.")
     if name not in adapter.sites:
         raise unknown("site", name, adapter.sites)
     return adapter.sites[name]

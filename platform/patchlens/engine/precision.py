@@ -32,7 +32,9 @@ def wider_than(dtype: torch.dtype, device: torch.device) -> list[torch.dtype]:
 class Widened(TorchFunctionMode):
     """Within it, every floating tensor is widened as it is used. The weights stay as they are, so no copy is kept."""
 
-    _ABOUT_A_TENSOR = frozenset({"__get__", "__len__", "size", "dim", "numel", "is_contiguous", "is_floating_point"})
+    _ABOUT_A_TENSOR = frozenset(
+        {"__get__", "__len__", "size", "dim", "numel", "data_ptr", "is_contiguous", "is_floating_point"}
+    )
     _CASTS = frozenset({"float", "half", "bfloat16"})
 
     def __init__(self, dtype: torch.dtype) -> None:
