@@ -5,6 +5,7 @@ import os
 import py_compile
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from textwrap import dedent, indent
 
@@ -165,6 +166,14 @@ def test_a_package_elsewhere_on_the_path(tmp_path):
     assert follows(lambda: write("far/kit/inner.py", "def get(): return 2"))
 
 
+def test_a_library_that_was_installed_into_any_folder_counts_by_name(tmp_path):
+    write("far/kit/__init__.py", "import os\ndef get(): return len(os.environ) * 0 + 1")
+    write("far/kit-1.0.dist-info/RECORD", "kit/__init__.py,,\n")
+    sys.path.append(str(tmp_path / "far"))
+    plugin("kit.get()", top="import kit")
+    assert [run(), run()] == [(False, 1), (True, 1)]
+
+
 def test_neighbours_of_one_name_in_two_folders():
     for n in (1, 2):
         write(f"{n}/aid.py", f"N = {n}")
@@ -260,8 +269,6 @@ def test_a_metric_counts_with_its_closure_and_arguments():
         def shifted(output, by): return output.residual[..., 0] + by
     """
     write("aid.py", text)
-    from functools import partial
-
     aid = importlib.import_module("aid")
     computes = [aid.scaled(1), aid.scaled(1), aid.scaled(2), partial(aid.shifted, by=1), partial(aid.shifted, by=2)]
     found = [fingerprint({"metric": "mine"}, [Metric("mine", compute)]) for compute in computes]

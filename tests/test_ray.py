@@ -86,7 +86,8 @@ class Late(Method):
 
 
 def test_workers_run_the_drivers_code_or_refuse(tmp_path, monkeypatch):
-    Path("far").mkdir()
+    Path("far/locked").mkdir(parents=True)
+    Path("far/locked/__init__.py").write_text("import threading\nLOCK, N = threading.Lock(), 30")
     Path("far/far_helper.py").write_text("N = 10")
     Path("late.py").write_text(LATE)
     Path("late_helper.py").write_text(CACHED.format(1))
@@ -99,6 +100,13 @@ def test_workers_run_the_drivers_code_or_refuse(tmp_path, monkeypatch):
         sys.modules["far_helper"].N = 20
         assert lab.run("late").frame()["value"].item() == 22
 
+        Path("late_helper.py").write_text("import locked\ndef get(): return locked.N")
+        assert lab.run("late").frame()["value"].item() == 50  # A lock cannot be pickled.
+        sys.modules["locked"].N = 40
+        with pytest.raises(PatchlensError, match="A worker's copy of the module locked differs"):
+            lab.run("late")
+
+        Path("late_helper.py").write_text(CACHED.format(3))
         Path("drifting.py").write_text(Path("drifting.py").read_text().replace("N = 1", "N = 2"))
         lab._cluster.replace_all()  # As after a worker's death: the new one imports the edited package.
         with pytest.raises(PatchlensError, match="A worker's method 'drifting' differs from the driver's"):

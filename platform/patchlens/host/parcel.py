@@ -7,15 +7,15 @@ import io
 import os
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from pydantic import BaseModel
 from ray import cloudpickle
 
-from patchlens.contracts import sources
 from patchlens.contracts.method import Method
 from patchlens.contracts.metric import Metric
 from patchlens.contracts.task import Task
@@ -51,6 +51,7 @@ class Parcel:
     helpers: dict[str, ModuleType]  # That the loose plugins import within their functions.
     installed: dict[tuple[str, str], str | None]  # The digest of each that the run may use, by kind and name.
     numerics: int
+    stayed: dict[str, str | None] = field(default_factory=dict)  # The digest of each module that could not travel.
 
 
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
@@ -79,6 +80,16 @@ def pack(job: Job, registry: Registry) -> bytes:
     digests = {key: _digest(plugin) for key, plugin in installed.items()}
     parcel = Parcel(job.method, job.task, _wanted(job.request), loose, helpers, digests, NUMERICS)
     _build([*loose, *job.method.tables, *(value for module in travelling for value in vars(module).values())])
+    with suppress(PatchlensError):
+        return _dump(parcel, travelling)
+    # A whole package may hold something that cannot travel. The workers then import the packages themselves.
+    files = {module for module in travelling if not module.__package__}
+    stayed = {module.__name__: _module_digest(module.__name__) for module in travelling - files}
+    helpers = {name: module for name, module in helpers.items() if module in files}
+    return _dump(replace(parcel, helpers=helpers, stayed=stayed), files)
+
+
+def _dump(parcel: Parcel, travelling: set[ModuleType]) -> bytes:
     payload = io.BytesIO()
     for module in travelling:
         cloudpickle.register_pickle_by_value(module)
@@ -98,6 +109,11 @@ def unpack(payload: bytes) -> tuple[Parcel, Registry]:
     registry = Registry(parcel.loose)
     if parcel.numerics != NUMERICS:
         raise PatchlensError("A worker has another version of patchlens. Install the same one on every machine.")
+    for name, digest in parcel.stayed.items():
+        if ("module", name) not in _first_found:
+            _first_found["module", name] = _module_digest(name)
+        if _first_found["module", name] != digest:
+            raise PatchlensError(f"A worker's copy of the module {name} differs from the driver's, in text or globals.")
     for (kind, name), digest in parcel.installed.items():
         if (kind, name) not in _first_found and name in registry.all(kind):
             _first_found[kind, name] = _digest(registry.get(kind, name))
@@ -130,10 +146,22 @@ def _build(values: list[Any]) -> None:
             value.model_rebuild(raise_errors=False)
 
 
-def _digest(plugin: object) -> str | None:
-    code = code_of(plugin)
+def _module_digest(name: str) -> str | None:
+    """The text of a module, and the data among its globals."""
+    names = vars(import_module(name))
+    source = Source.of(names)
+    data = {
+        key: _digest(value)
+        for key, value in sorted(names.items())
+        if not (key.startswith("__") or callable(value) or isinstance(value, ModuleType))
+    }
+    return fingerprint([source and source.outline().digest, data], ())
+
+
+def _digest(thing: object) -> str | None:
+    code = code_of(thing)
     try:
-        return fingerprint([code.describe(plugin), code.finish()], ())
+        return fingerprint([code.describe(thing), code.finish()], ())
     except Exception:  # As in `fingerprint`.
         return None
 
@@ -153,6 +181,6 @@ def _own_modules(plugins: list[Any]) -> tuple[set[ModuleType], dict[str, ModuleT
         found |= code.sources
         lazy |= code.lazy_imports
     own = [source for source in found if not modules.is_built_in(source.name)]
-    names = lazy | {source.name for source in modules.closure(own, ()) if not sources.is_library(source.file)}
+    names = lazy | {source.name for source in modules.closure(own, ()) if not modules.is_library(source.name)}
     loaded = {name: sys.modules[name] for name in names if name in sys.modules and not modules.is_built_in(name)}
     return set(loaded.values()), {name: module for name, module in loaded.items() if name in lazy}

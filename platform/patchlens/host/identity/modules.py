@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -37,7 +38,15 @@ def is_library(name: str, packages: Collection[str] = ()) -> bool:
     places = _places(package)
     if not places:  # It is compiled into Python, or it is missing.
         return package in sys.modules or package in sys.stdlib_module_names
-    return all(map(sources.is_library, places))
+    return all(sources.is_library(place) or _was_installed(place) for place in places)
+
+
+@cache
+def _was_installed(place: str) -> bool:
+    """Whether an installer's record beside a package lists it, as after `pip install --target`."""
+    folder, name = Path(place).parent, Path(place).name
+    lines = (line for record in folder.glob("*.dist-info/RECORD") for line in record.read_bytes().splitlines())
+    return any(line.startswith((f"{name}/".encode(), f"{name},".encode())) for line in lines)
 
 
 def _places(package: str) -> list[str]:
