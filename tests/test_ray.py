@@ -86,8 +86,9 @@ class Late(Method):
 
 
 def test_workers_run_the_drivers_code_or_refuse(tmp_path, monkeypatch):
-    Path("far/locked").mkdir(parents=True)
-    Path("far/locked/__init__.py").write_text("import threading\nLOCK, N = threading.Lock(), 30")
+    Path("far").mkdir()
+    Path("locked").mkdir()
+    Path("locked/__init__.py").write_text("import threading\nLOCK, N = threading.Lock(), 30")
     Path("far/far_helper.py").write_text("N = 10")
     Path("late.py").write_text(LATE)
     Path("late_helper.py").write_text(CACHED.format(1))

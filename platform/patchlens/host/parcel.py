@@ -104,7 +104,12 @@ def _dump(parcel: Parcel, travelling: set[ModuleType]) -> bytes:
 
 
 def unpack(payload: bytes) -> tuple[Parcel, Registry]:
-    parcel: Parcel = cloudpickle.loads(payload)
+    try:
+        parcel: Parcel = cloudpickle.loads(payload)
+        for name in parcel.stayed:
+            import_module(name)
+    except ModuleNotFoundError as error:
+        raise PatchlensError(f"A worker cannot import {error.name}. Install it on every machine.") from None
     sys.modules.update(parcel.helpers)
     registry = Registry(parcel.loose)
     if parcel.numerics != NUMERICS:
