@@ -12,8 +12,8 @@ import patchlens
 import training
 from common import GPT2, SMOL, cli, fastest, header, row, timed, times
 from floors import peak_rate
-from patchlens.engine import kernels
-from patchlens.engine.executor import Executor
+from patchlens.engine.passes import kernels
+from patchlens.engine.scheduling.executor import Executor
 
 
 def _counted(name):

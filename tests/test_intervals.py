@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 
 from patchlens import PatchlensError
-from patchlens_plugins.intervals import Count, Mean, Ratio, summary
-from patchlens_plugins.patching import Patching
+from patchlens_plugins.common.intervals import Count, Mean, Ratio, summary
+from patchlens_plugins.interventions.patching import Patching
 
 EFFECT = 0.4
 

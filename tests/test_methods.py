@@ -11,7 +11,7 @@ import by_hand
 import patchlens
 from patchlens import Edit, Example, PatchlensError
 from patchlens.testing import ROWS
-from patchlens_plugins.decoding import decode
+from patchlens_plugins.common.decoding import decode
 from support import FAMILIES, close, family_model
 
 HEADS = list(itertools.product(range(3), range(4)))

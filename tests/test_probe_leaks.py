@@ -8,8 +8,8 @@ import torch
 
 import patchlens
 from patchlens import Example, PatchlensError
-from patchlens_plugins import probe_fitting
-from patchlens_plugins.probe_labels import read_labels
+from patchlens_plugins.learned import probe_fitting
+from patchlens_plugins.learned.probe_labels import read_labels
 from support import family_model
 
 NAMES = range(100, 260)

@@ -7,8 +7,8 @@ import torch
 import by_hand
 import patchlens
 from patchlens import Example, PatchlensError
-from patchlens_plugins import probe_fitting, probing
-from patchlens_plugins.splits import split_examples
+from patchlens_plugins.learned import probe_fitting, probing
+from patchlens_plugins.learned.splits import split_examples
 from support import close, family_model
 
 

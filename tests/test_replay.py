@@ -8,7 +8,9 @@ import torch
 import by_hand
 import patchlens
 from patchlens import Edit, PatchlensError, Read
-from patchlens.engine import attention, executor, kernels
+from patchlens.engine.passes import kernels
+from patchlens.engine.replay import attention
+from patchlens.engine.scheduling import executor
 from support import FAMILIES, close, family_model
 
 SITES = [

@@ -9,7 +9,7 @@ import torch
 
 import patchlens
 from patchlens import Edit, Example, PatchlensError, Read
-from patchlens.engine import attention
+from patchlens.engine.replay import attention
 from patchlens.testing import ROWS, tiny_model
 from support import close, family_model
 from test_replay import random_prompts

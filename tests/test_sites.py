@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 import patchlens
 from patchlens import Edit, Family, PatchlensError, Read, Site, verify
-from patchlens.engine.checks import check_adapter
+from patchlens.engine.checks.checks import check_adapter
 from patchlens.testing import save_tiny_model, tiny_model
 from patchlens_models.families import FAMILIES as KNOWN
 from patchlens_models.hf_adapter import HuggingFaceAdapter

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from patchlens.contracts.rows import Row, Saved, View
     from patchlens.contracts.study import Finding, Report, Section, Study, Verdict
     from patchlens.contracts.task import Example, Span, Task
-    from patchlens.engine.checks import verify
+    from patchlens.engine.checks.checks import verify
     from patchlens.engine.edits import Activations, Edit, EditContext, Read, Sweep, example_ids
-    from patchlens.engine.gradients import Trace
-    from patchlens.engine.kernels import linear
     from patchlens.engine.model import Model, check_cells
-    from patchlens.engine.plain import grouped
-    from patchlens.engine.precision import attention_dtype
-    from patchlens.engine.tap import Tap
+    from patchlens.engine.passes.kernels import linear
+    from patchlens.engine.passes.plain import grouped
+    from patchlens.engine.passes.precision import attention_dtype
+    from patchlens.engine.passes.tap import Tap
+    from patchlens.engine.readout.gradients import Trace
     from patchlens.engine.text.prompts import Prompt, check_same_length
     from patchlens.errors import PatchlensError
     from patchlens.host.api import delete, export, label, load, merge, run, runs, show, sql, study, train
@@ -45,15 +45,15 @@ _MODULES = {
     "contracts.rows": "Row Saved View",
     "contracts.study": "Finding Report Section Study Verdict",
     "contracts.task": "Example Span Task",
-    "engine.checks": "verify",
+    "engine.checks.checks": "verify",
     "engine.edits": "Activations Edit EditContext Read Sweep example_ids",
-    "engine.gradients": "Trace",
-    "engine.kernels": "linear",
+    "engine.readout.gradients": "Trace",
+    "engine.passes.kernels": "linear",
     "engine.model": "Model check_cells",
-    "engine.plain": "grouped",
-    "engine.precision": "attention_dtype",
+    "engine.passes.plain": "grouped",
+    "engine.passes.precision": "attention_dtype",
     "engine.text.prompts": "Prompt check_same_length",
-    "engine.tap": "Tap",
+    "engine.passes.tap": "Tap",
     "errors": "PatchlensError",
     "host.api": "delete export label load merge run runs show sql study train",
     "host.fingerprint": "cache_folder digest_files",

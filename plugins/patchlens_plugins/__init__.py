@@ -1,21 +1,21 @@
 """Built-in methods, metrics and studies."""
 
 from patchlens import Method, Metric, Study, hookimpl
-from patchlens_plugins.ablation import Ablation
-from patchlens_plugins.attention import Attention
-from patchlens_plugins.attribution import Attribution
-from patchlens_plugins.evaluate import Evaluate
-from patchlens_plugins.faithfulness import Faithfulness
-from patchlens_plugins.flow import Flow
-from patchlens_plugins.generate import Generate
-from patchlens_plugins.histogram import Histogram
-from patchlens_plugins.logit_attribution import LogitAttribution
-from patchlens_plugins.logit_lens import LogitLens
+from patchlens_plugins.circuits.attribution import Attribution
+from patchlens_plugins.circuits.faithfulness import Faithfulness
+from patchlens_plugins.circuits.flow import Flow
+from patchlens_plugins.circuits.path_patching import PathPatching
+from patchlens_plugins.interventions.ablation import Ablation
+from patchlens_plugins.interventions.patching import Patching
+from patchlens_plugins.learned.probing import Probing
 from patchlens_plugins.metrics import METRICS
-from patchlens_plugins.patching import Patching
-from patchlens_plugins.path_patching import PathPatching
-from patchlens_plugins.probing import Probing
-from patchlens_plugins.spectrum import Spectrum
+from patchlens_plugins.readings.attention import Attention
+from patchlens_plugins.readings.evaluate import Evaluate
+from patchlens_plugins.readings.generate import Generate
+from patchlens_plugins.readings.histogram import Histogram
+from patchlens_plugins.readings.logit_attribution import LogitAttribution
+from patchlens_plugins.readings.logit_lens import LogitLens
+from patchlens_plugins.readings.spectrum import Spectrum
 from patchlens_plugins.studies.cot import Cot
 from patchlens_plugins.studies.ioi import IoiStudy
 from patchlens_plugins.studies.knapsack import KnapsackStudy

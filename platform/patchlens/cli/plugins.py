@@ -46,7 +46,7 @@ def describe(name: str, plugins: c.Plugins = None) -> None:
 @c.app.command()
 def check(model: str, model_options: c.ModelOptions = None, device: c.Device = None, plugins: c.Plugins = None) -> None:
     """Check that a model's sites mean what their names say."""
-    from patchlens.engine.checks import check_adapter
+    from patchlens.engine.checks.checks import check_adapter
 
     loaded = patchlens.load(model, device=device, plugins=plugins or (), **c.pairs(model_options))
     checks = list(check_adapter(loaded.adapter))

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from patchlens.contracts.adapter import Adapter, Site
 from patchlens.contracts.metric import Metric
-from patchlens.engine.compiler import compile_plan, layers_of, site_of
 from patchlens.engine.edits import Activations, At, Edit, Read, Sweep, Variant, edits_of
-from patchlens.engine.executor import Executor
-from patchlens.engine.generation import Generation, generate
-from patchlens.engine.gradients import Trace, trace
-from patchlens.engine.lens import Lens
-from patchlens.engine.reading import gather
-from patchlens.engine.scoring import as_scored, likelihoods, sweep
+from patchlens.engine.passes.lens import Lens
+from patchlens.engine.plan.compiler import compile_plan, layers_of, site_of
+from patchlens.engine.readout.generation import Generation, generate
+from patchlens.engine.readout.gradients import Trace, trace
+from patchlens.engine.readout.reading import gather
+from patchlens.engine.readout.scoring import as_scored, likelihoods, sweep
+from patchlens.engine.scheduling.executor import Executor
 from patchlens.engine.text.encoder import Encoder
 from patchlens.engine.text.inputs import Inputs, listed
 from patchlens.engine.text.prompts import Prompt, Tokens

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, ca
 from patchlens.contracts.method import Method, Producer, Trainer
 from patchlens.contracts.options import Plugin, Resolved
 from patchlens.contracts.task import Example, Task
-from patchlens.engine.executor import NUMERICS
+from patchlens.engine.scheduling.executor import NUMERICS
 from patchlens.errors import PatchlensError
 from patchlens.host import chunks, driver
 from patchlens.host.attempt import Attempt, attempt

@@ -19,7 +19,7 @@ from ray import cloudpickle
 from patchlens.contracts.method import Method
 from patchlens.contracts.metric import Metric
 from patchlens.contracts.task import Task
-from patchlens.engine.executor import NUMERICS
+from patchlens.engine.scheduling.executor import NUMERICS
 from patchlens.errors import PatchlensError
 from patchlens.host.fingerprint import code_of, fingerprint
 from patchlens.host.identity import modules

@@ -16,7 +16,7 @@ from polars.testing import assert_frame_equal
 import patchlens
 from patchlens import Lab, Method, Model, Run, Task
 from patchlens.contracts.options import summary
-from patchlens.engine import checks
+from patchlens.engine.checks import checks
 from patchlens.host.chunks import examples_of
 from patchlens.host.registry import PluginLike
 from patchlens.testing.tiny import ROWS, save_tiny_model

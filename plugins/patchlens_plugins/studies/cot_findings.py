@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from patchlens import Finding, Run, Verdict
-from patchlens_plugins.intervals import t_quantile
+from patchlens_plugins.common.intervals import t_quantile
 from patchlens_plugins.studies.cot_queries import KEPT_ACCURACY
 from patchlens_plugins.studies.statistics import FEWEST, Interval, all_of, clustered, share, too_few
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from patchlens import Report, Run, Section
 from patchlens.figures import Figure, heatmaps
-from patchlens_plugins.drawing import draw_tree
+from patchlens_plugins.circuits.drawing import draw_tree
 from patchlens_plugins.studies import cot_figures as figures
 from patchlens_plugins.studies import cot_queries as queries
 from patchlens_plugins.studies.cot_findings import findings

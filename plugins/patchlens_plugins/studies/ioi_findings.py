@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from patchlens import Finding, Run, Verdict
-from patchlens_plugins.intervals import Mean, Ratio, summary
+from patchlens_plugins.common.intervals import Mean, Ratio, summary
 from patchlens_plugins.studies.statistics import FEWEST, Interval, all_of, share, too_few
 
 _PREFERRED = 0.95

@@ -6,7 +6,7 @@ import polars as pl
 
 from patchlens import Report, Run, Section
 from patchlens.figures import Figure, heatmaps, lines
-from patchlens_plugins.drawing import Box, draw_graph
+from patchlens_plugins.circuits.drawing import Box, draw_graph
 from patchlens_plugins.studies.ioi_findings import findings
 from patchlens_plugins.studies.statistics import HOW_TO_READ
 

@@ -5,7 +5,7 @@ from math import hypot, sqrt
 from typing import NamedTuple
 
 from patchlens import Finding, Run, Verdict
-from patchlens_plugins.intervals import Count, Mean, summary, t_quantile
+from patchlens_plugins.common.intervals import Count, Mean, summary, t_quantile
 
 FEWEST = 10  # Examples below which a finding is not judged.
 HOW_TO_READ = (

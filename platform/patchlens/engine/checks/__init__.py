@@ -1,0 +1,1 @@
+"""Whether an adapter's sites mean what their names say."""

@@ -1,0 +1,70 @@
+"""From any residual vector to logits, as the model would do it, in float32."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from patchlens.contracts.adapter import Adapter
+from patchlens.engine.passes.kernels import linear
+
+
+class Lens:
+    def __init__(self, adapter: Adapter) -> None:
+        self.adapter = adapter
+        self._weight: Tensor | None = None
+
+    def forget(self) -> None:
+        self._weight = None
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many vectors to unembed at a time."""
+        return max(1, (2**23 if self.adapter.device.type == "cpu" else 2**26) // self.adapter.head.out_features)
+
+    def normalize(self, x: Tensor, like: Tensor | None = None) -> Tensor:
+        norm = self.adapter.final_norm
+        state = {name: tensor.detach().float() for name, tensor in norm.named_parameters()}
+        x = x.float().to(self.adapter.head.weight.device)
+        apply: Callable[[Tensor], Tensor] = lambda x: torch.func.functional_call(norm, state, (x,))  # noqa: E731
+        if like is None:
+            return apply(x)
+        # A norm is an affine map times a scale, and its derivative at zero is that map.
+        like = like.to(x)
+        offset, direction = torch.func.jvp(apply, (torch.zeros_like(like),), (like,))[:2]
+        scale: Tensor = (apply(like) - offset).norm(dim=-1, keepdim=True) / direction.norm(dim=-1, keepdim=True)
+        mapped: Tensor = torch.func.jvp(apply, (torch.zeros_like(x),), (x.contiguous(),))[1]
+        return mapped * scale
+
+    def project(self, x: Tensor, tokens: Tensor | slice = slice(None)) -> Tensor:
+        """Normalised vectors to the logits of a slice of the vocabulary, or of [..., k] tokens each."""
+        head, cap = self.adapter.head, self.adapter.logit_cap
+        x = x.float().to(head.weight.device)
+        tokens = tokens.to(x.device) if isinstance(tokens, Tensor) else tokens
+        bias = None if head.bias is None else head.bias.detach()[tokens].float()
+        if isinstance(tokens, Tensor):
+            logits = torch.einsum("...d,...kd->...k", x, head.weight.detach()[tokens].float())
+            logits = logits if bias is None else logits + bias
+        else:
+            if self._weight is None:
+                self._weight = head.weight.detach().float()
+            logits = linear(x, self._weight[tokens], bias)
+        if self.adapter.logit_scale != 1:
+            logits = logits * self.adapter.logit_scale
+        return (logits if cap is None else torch.tanh(logits / cap) * cap).to(self.adapter.device)
+
+    def top_among(self, x: Tensor, candidates: Tensor) -> Tensor:
+        """For normalised vectors. Most are ruled out by a few rival tokens, and only the rest are decoded in full."""
+        best = self.project(x, candidates).amax(-1).to(x.device).flatten()
+        best += 1e-3 * best.abs() + 1e-3  # Rounding must not rule out a winner.
+        flat, alive, start = x.reshape(len(best), -1), torch.arange(len(best), device=x.device), 0
+        for end in (stop for stop in (256, 1024, 4096, 16384) if 2 * stop < self.adapter.head.out_features):
+            if len(alive):
+                parts = alive.split(max(1, 2**22 // (end - start)))
+                rivals = torch.cat([self.project(flat[part], slice(start, end)).amax(-1) for part in parts])
+                alive, start = alive[rivals.to(x.device) <= best[alive]], end
+        top = torch.full_like(best, -1, dtype=torch.long)
+        for part in alive.split(self.rows_at_once) if len(alive) else ():
+            top[part] = self.project(flat[part]).argmax(-1).to(x.device)
+        top = top.view(x.shape[:-1]).to(self.adapter.device)
+        return top.where((top[..., None] == candidates.to(top.device)).any(-1), -1)

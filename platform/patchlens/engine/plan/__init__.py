@@ -1,0 +1,1 @@
+"""From edits and reads to a plan of index arrays."""

@@ -1,0 +1,1 @@
+"""Methods that find and test the paths through a model."""

@@ -1,0 +1,1 @@
+"""Methods that change activations and measure what follows."""

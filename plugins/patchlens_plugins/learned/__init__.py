@@ -1,0 +1,1 @@
+"""Methods that fit something to activations."""

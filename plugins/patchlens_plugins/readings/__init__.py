@@ -1,0 +1,1 @@
+"""Methods that look at a model without changing it."""
