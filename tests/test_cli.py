@@ -51,7 +51,7 @@ def test_a_run_and_what_follows_it(tiny):
 def test_plugin_commands(tiny):
     assert "head_swap.py" in call("list", "--plugin", ROOT / "examples/head_swap.py").stdout
     assert "`denoise`" in call("describe", "patching").stdout
-    assert call("check", tiny).stdout.count(" ok") == 20
+    assert call("check", tiny).stdout.count(" ok") == 41
 
 
 @pytest.mark.parametrize(
