@@ -149,7 +149,7 @@ class Lab:
         elif not isinstance(task, str | type | Task):
             if "rows" in (options or {}):
                 raise PatchlensError("The task's rows are given twice: as the task and as its option `rows`.")
-            task, options = "file", {"rows": task.to_dicts() if hasattr(task, "to_dicts") else task, **(options or {})}
+            task, options = "file", {"rows": task, **(options or {})}
         return cast(Task, self.configure("task", task, options))
 
     @_in_turn

@@ -10,7 +10,8 @@ from patchlens_tasks.file.record import Record, column_name
 
 TEXTS = ("prompt", "corrupt_prompt", "answer", "wrong_answer")
 PARTS = (*TEXTS, "answer_id", "wrong_answer_id", "separator", "id")
-GROUPS = ("subset", "problem", "split", "system")  # These are tags as well.
+ENTITIES = ("entity", "entities")
+GROUPS = ("subset", "problem", *ENTITIES, "split", "system")  # These are tags as well.
 _SPAN = re.compile(r"(corrupt_)?span_.+")
 # An answer is given as text or as a token id, so either column stands for both.
 _TWINS = {
@@ -156,7 +157,7 @@ def _is_nested(name: str, ours: str) -> bool:
 
 
 def _looks_like(name: str, ours: str) -> bool:
-    if ours in ("id", "system") or "." in name:
+    if ours in ("id", "system") or "." in name or name.startswith("entity"):  # `entity_1` is no slip.
         return False
     name, plain = name.replace("_", ""), ours.replace("_", "")
     if ours.startswith("corrupt_span_"):

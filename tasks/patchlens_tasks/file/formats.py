@@ -8,6 +8,7 @@ from typing import Any
 
 from patchlens import PatchlensError
 from patchlens_tasks.file.delimited import csv_records
+from patchlens_tasks.file.frames import polars_rows
 from patchlens_tasks.file.record import Record, column_name, record_of
 from patchlens_tasks.file.workbook import sheet_records
 from patchlens_tasks.text import json_values, read_text, readable
@@ -53,7 +54,7 @@ def _parquet_records(path: Path, count: int) -> list[Record]:
         frame = pl.read_parquet(readable(path), n_rows=count, glob=False)
     except (pl.exceptions.PolarsError, OSError) as error:
         raise PatchlensError(f"Could not read {path} as Parquet: {error}") from None
-    return [record_of(f"{path}, row {number}", row) for number, row in enumerate(frame.iter_rows(named=True))]
+    return [record_of(f"{path}, row {number}", row) for number, row in enumerate(polars_rows(frame))]
 
 
 def _json_records(path: Path, root: str | None, prompt_column: str) -> Iterator[Record]:

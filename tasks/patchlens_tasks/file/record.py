@@ -1,7 +1,7 @@
 """One row of a file, whatever its format."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +57,13 @@ def column_names(where: str, headers: Iterable[object]) -> list[str]:
             raise PatchlensError(f"{where}: the column {name!r} appears twice.")
         seen.add(name)
     return names
+
+
+def indexed(labels: Sequence[Any], rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rows with a frame's index as a column. One that counts from 0 is the default id already."""
+    if all(str(label) == str(number) for number, label in enumerate(labels)):
+        return list(rows)
+    return [{INDEX: label, **row} for label, row in zip(labels, rows, strict=True)]
 
 
 def record_of(where: str, row: dict[str, Any]) -> Record:

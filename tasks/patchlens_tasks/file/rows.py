@@ -1,17 +1,19 @@
 """One record as one example."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from patchlens import Example, PatchlensError, Span
 from patchlens_tasks.file import values
-from patchlens_tasks.file.columns import TEXTS, Layout
+from patchlens_tasks.file.columns import ENTITIES, TEXTS, Layout
+from patchlens_tasks.file.lists import listed_or_text, written_list
 from patchlens_tasks.file.padding import check_padding, without_padding
-from patchlens_tasks.file.record import Cell, Converted, Record
-from patchlens_tasks.text import check_characters
+from patchlens_tasks.file.record import Cell, Converted, Quoted, Record
 
 Prompt = str | list[int]
+_SHEET_ERROR = re.compile(r"#(NAME\?|N/A|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC|ERROR)!)|Err:5[0-9]{2}")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class RowReader:
             raise PatchlensError("there is no prompt.")
         check_padding(record, parts)
         _check_not_converted(parts)
+        _check_has_no_error(parts)
         prompt = self._prompt("prompt", parts["prompt"], record)
         corrupt = None
         if not values.is_blank(parts.get("corrupt_prompt")):
@@ -36,6 +39,10 @@ class RowReader:
             if type(corrupt) is not type(prompt):
                 raise PatchlensError("prompt and corrupt_prompt must both be text, or both be token ids.")
         spans, corrupt_spans = _spans(parts, prompt, corrupt)
+        entities = {part: self._entities(part, parts[part], layout) for part in ENTITIES if part in parts}
+        tags = self._tags(record, layout)
+        if entities.get("entities"):
+            tags["entities"] = entities["entities"]
         return Example(
             id=values.label("id", parts.get("id")) or str(number),
             prompt=prompt,
@@ -46,8 +53,9 @@ class RowReader:
             corrupt_spans=corrupt_spans,
             subset=values.label("subset", parts.get("subset")),
             problem=values.label("problem", parts.get("problem")),
+            entities=tuple(dict.fromkeys(name for names in entities.values() for name in names)),
             split=values.side(parts.get("split")),
-            tags=self._tags(record, layout),
+            tags=tags,
             separator=self._separator(parts.get("separator")),
         )
 
@@ -70,32 +78,36 @@ class RowReader:
                     f"it has both {part} and {part}_id. Keep one of them as a tag, "
                     f"as with -T tags={layout.sources[f'{part}_id']}"
                 )
-            listed = values.written_list(ids) if isinstance(ids, Cell) else None
+            listed = written_list(ids) if isinstance(ids, str) else None
             choices: list[Any] = [
-                values.token_id(f"{part}_id", one) for one in _each(ids if listed is None else listed)
+                values.token_id(f"{part}_id", one) for one in values.each(ids if listed is None else listed)
             ]
         elif values.is_missing(given):
             return None
         elif isinstance(prompt, list):
-            choices = [values.token_id(f"{part}, beside a prompt of token ids,", one) for one in _each(given)]
+            choices = [values.token_id(f"{part}, beside a prompt of token ids,", one) for one in values.each(given)]
         else:
+            given = listed_or_text(layout.sources[part], given, self.lists)
             if isinstance(given, Cell):
-                given = self._answer_in_cell(layout.sources[part], given)
-            choices = [values.text(part, one) for one in _each(given)]
+                given = without_padding(given)
+            choices = [values.text(part, one) for one in values.each(given)]
         choices = list(dict.fromkeys(choices))
         return choices if len(choices) > 1 else next(iter(choices), None)
 
-    def _answer_in_cell(self, column: str, cell: Cell) -> str | list[Any]:
-        listed = None if self.lists is False else values.written_list(cell)
-        if listed is not None and (self.lists or column.endswith("s")):
-            check_characters(listed)
-            return listed
-        if listed and all(isinstance(item, str) for item in listed):
+    def _entities(self, part: str, value: Any, layout: Layout) -> list[str]:
+        column = layout.sources[part]
+        value = listed_or_text(column, value, self.lists)
+        # Taken for one name, `Ada, Bo` would let Ada stand on both sides of a split.
+        if part == "entities" and self.lists is not False and isinstance(value, str) and re.search("[,;|]", value):
             raise PatchlensError(
-                f"{column} is {cell[:60]!r}. If that is a list of answers, add -T lists=true, "
-                "and if it is the text of one, -T lists=false"
+                f'{column} is {value[:60]!r}. Write several names as ["one", "another"], '
+                "or if it is one name, add -T lists=false"
             )
-        return without_padding(cell)
+        try:
+            names = [values.label(column, name) for name in values.each(value)]
+        except PatchlensError as error:
+            raise PatchlensError(f"{error} To keep the column as a plain tag, add -T tags={column}") from None
+        return [name for name in names if name]
 
     def _separator(self, value: Any) -> str | None:
         if isinstance(value, Cell):
@@ -130,8 +142,14 @@ def _check_not_converted(parts: dict[str, Any]) -> None:
             )
 
 
-def _each(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+def _check_has_no_error(parts: dict[str, Any]) -> None:
+    """A spreadsheet takes text such as `-ing` for a formula, and saves its error in that text's place."""
+    for part, cell in parts.items():
+        if isinstance(cell, Cell) and not isinstance(cell, Quoted) and _SHEET_ERROR.fullmatch(cell.strip()):
+            raise PatchlensError(
+                f"the {part} is {cell.strip()}, a spreadsheet's error. Mend it, or to keep it as text, "
+                "put quotes around the cell in a CSV, or use JSON."
+            )
 
 
 def _spans(

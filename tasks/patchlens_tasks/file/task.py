@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, model_validator
 
 from patchlens import Example, Listed, PatchlensError, Task, option
 from patchlens_tasks.file import values
-from patchlens_tasks.file.columns import Layout, lay_out, listed, parse_mapping
+from patchlens_tasks.file.columns import ENTITIES, Layout, lay_out, listed, parse_mapping
 from patchlens_tasks.file.formats import JSON_SUFFIXES, read_records
+from patchlens_tasks.file.frames import plain, rows_of
 from patchlens_tasks.file.record import Record, column_name, record_of
 from patchlens_tasks.file.rows import RowReader
 from patchlens_tasks.text import check_characters
@@ -21,8 +22,8 @@ class File(Task):
     """Rows of a file: `prompt`, and optionally `answer`, `corrupt_prompt`, `wrong_answer` and `id`.
 
     The file is CSV, TSV, JSON, JSON Lines, Parquet, an Excel workbook, or text with a prompt on each line. A column
-    `span_NAME` marks a span by its text. Other columns are tags, of which `subset`, `problem` and `split` also group
-    the examples. In Python, a list of dicts or a Polars frame serves as the task.
+    `span_NAME` marks a span by its text. Other columns are tags, of which `subset`, `problem`, `entity` and `split`
+    also group the examples. In Python, a list of dicts or a Polars or pandas frame serves as the task.
     """
 
     path: Path | None = option(None, "The file.")
@@ -33,9 +34,11 @@ class File(Task):
     tags: Listed[str] = option((), "Columns to keep as plain tags, whatever their names suggest.")
     root: str | None = option(None, "The key of a JSON file, or the sheet of a workbook, that holds the rows.")
     separator: str | None = option(None, "What stands between prompt and answer. It may be empty, or have `\\n`.")
-    lists: bool | None = option(None, "Whether an answer such as `['a', 'b']` in a CSV or workbook is a list.")
+    lists: bool | None = option(None, "Whether an answer or entity written as `['a', 'b']` is a list.")
     fill: str | None = option(None, "The column whose text takes the place of `{}` in each prompt.")
-    rows: list[dict[str, Any]] | None = option(None, "In Python: the rows themselves.", exclude=True, repr=False)
+    rows: Annotated[list[dict[str, Any]] | None, BeforeValidator(rows_of)] = option(
+        None, "In Python: the rows themselves.", exclude=True, repr=False
+    )
 
     @model_validator(mode="after")
     def _has_rows(self) -> Self:
@@ -48,8 +51,6 @@ class File(Task):
         unused = {}
         if suffix not in (*JSON_SUFFIXES, ".xlsx"):
             unused["root"] = "a JSON file or a workbook"
-        if suffix not in (".csv", ".tsv", ".xlsx"):
-            unused["lists"] = "a CSV file or a workbook"
         return unused
 
     def examples(self) -> Iterator[Example]:
@@ -83,6 +84,9 @@ class File(Task):
             raise PatchlensError(
                 "The option separator would have no effect, since each row has its own, or has no answer as text."
             )
+        given = {ours for layout in layouts.values() for ours in layout.sources}
+        if self.lists is not None and given.isdisjoint(("answer", "wrong_answer", *ENTITIES)):
+            raise PatchlensError("The option lists would have no effect, since no row has an answer or an entity.")
 
     def _records(self) -> list[Record]:
         count, source = self.n or _MAX_ROWS + 1, self.path or "The task"
@@ -90,7 +94,7 @@ class File(Task):
             records = read_records(self.path, self.root, (self.columns or {}).get("prompt", "prompt"), count)
         else:
             rows = enumerate((self.rows or [])[:count])
-            records = [record_of(f"Row {number}", _plain(row)) for number, row in rows]
+            records = [record_of(f"Row {number}", plain(row)) for number, row in rows]
         if not records:
             raise PatchlensError(f"{source} has no rows, and so no examples.")
         if len(records) > _MAX_ROWS:
@@ -108,11 +112,6 @@ class File(Task):
                         f"{self.path or 'The task'} has no column {name!r}, which the option {option_name} names. "
                         f"The columns are: {listed(records[0].columns())}."
                     )
-
-
-def _plain(row: dict[str, Any]) -> dict[str, Any]:
-    """A row with lists and numbers in place of arrays and tensors."""
-    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()}
 
 
 def _has_text_answer(example: Example) -> bool:

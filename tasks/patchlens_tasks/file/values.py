@@ -1,14 +1,14 @@
 """A record's values as text, answers, token ids, spans and tags."""
 
-import ast
 import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from patchlens import PatchlensError, Span
+from patchlens_tasks.file.lists import written_list
 from patchlens_tasks.file.record import Cell
 from patchlens_tasks.text import Number
 
@@ -28,9 +28,16 @@ def is_blank(value: object) -> bool:
 
 def text(column: str, value: object) -> str:
     """Text with its white space, or a number as it is spelled."""
-    if isinstance(value, list | tuple | dict | bytes) or is_missing(value):
+    if (isinstance(value, Iterable) and not isinstance(value, str)) or is_missing(value):
         raise PatchlensError(f"{column} should be text, but is {value!r:.60}.")
     return json.dumps(value) if isinstance(value, bool) else str(value)
+
+
+def each(value: Any) -> list[Any]:
+    """The items of a list, tuple or set, or the value alone. A set is sorted, since its order varies by process."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def label(column: str, value: object) -> str | None:
@@ -55,20 +62,6 @@ def token_id(column: str, value: object) -> int:
     return int(whole[1])
 
 
-def written_list(cell: str) -> list[Any] | None:
-    """The list in a cell, as JSON or Python writes one. None if the cell is anything else."""
-    if not cell.lstrip().startswith("[") or not cell.rstrip().endswith("]"):
-        return None
-    parsers: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
-    for parse in parsers:
-        try:
-            found = parse(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        return found if isinstance(found, list) else None
-    return None
-
-
 def span(column: str, prompt: str | list[int], mark: Any) -> Span:
     """`[start, end]`, or the span's text, with `#2` after it to choose its second occurrence."""
     if isinstance(mark, Cell) and not (isinstance(prompt, str) and mark.strip() in prompt):
@@ -89,8 +82,8 @@ def span(column: str, prompt: str | list[int], mark: Any) -> Span:
 
 
 def tag(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [tag(item) for item in value]
+    if isinstance(value, list | tuple | set | frozenset):
+        return [tag(item) for item in each(value)]
     if isinstance(value, dict):
         return {key: tag(item) for key, item in value.items()}
     if isinstance(value, Number):
