@@ -1,8 +1,9 @@
 """The SQL of summaries whose errors count related examples once.
 
-Examples with one `problem`, or with the same prompt, form a cluster. The variance of a mean is the jackknife's, which
-leaves out one cluster at a time. For clusters of one size, that is the usual formula, applied to the clusters' means.
-A ratio of means gets Fieller's interval, which allows for the noise in its denominator.
+Examples with one `problem`, or with the same prompt, form a cluster. The variance of a mean is a jackknife's: the sum
+of the squared moves of the mean as one of G clusters at a time is left out, times (G - 1) / G. For clusters of one
+size, that is the usual formula, applied to the clusters' means. A ratio r of the means of a and b has the standard
+error of the mean of a - r * b, over the size of b's mean, and Fieller's interval, which allows for the noise in b.
 
     summary("ablation", "layer, head", Count("n", "value"), Mean("mean", "value", stderr="stderr"))
 

@@ -16,6 +16,15 @@ def standardize(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
     return (train - mean).div_(spread), (test - mean).div_(spread)
 
 
+def scale_numbers(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    """Labels in float64, as float32 of unit variance in training. Unlike features they are exact, at any offset."""
+    train, test = train - train[0], test - train[0]  # The mean of equal numbers is then exactly 0.
+    size = train.abs().max().item() or 1.0  # Squares of these neither overflow nor vanish.
+    train, test = train / size, test / size
+    mean, spread = train.mean(), train.std(correction=0).item() or torch.inf
+    return ((train - mean) / spread).float(), ((test - mean) / spread).float()
+
+
 def least_squares(x: Tensor, targets: Tensor, test: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
     """Ridge regression for [labelling, example] targets. Returns [labelling, probe, example] on both sets."""
     x64, y = x.double(), targets.double().T

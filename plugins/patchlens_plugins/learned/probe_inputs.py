@@ -5,17 +5,18 @@ is decided by the tokens up to its position, and it shows which word stands ther
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from patchlens import Model, PatchlensError, Prompt
-from patchlens_plugins.learned.splits import Tie
-
-# What more than this share of the examples have in common is their template, such as a final "is", and not an entity.
-_COMMON_SHARE = 1 / 8
+from patchlens_plugins.learned import probe_items
+from patchlens_plugins.learned.probe_items import NO_KEY, Numbers
+from patchlens_plugins.learned.probe_labels import Labels
+from patchlens_plugins.learned.splits import COMMON_SHARE, Likeness, Tie
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Inputs:
 
     model: Model
     prompts: Sequence[Prompt]
+    labels: Mapping[str, Labels]  # By tag.
     positions: Sequence[str]
     held_out: str
     is_embedding: bool  # Every probed activation is that of one token, without its context.
@@ -51,8 +53,7 @@ class Inputs:
             if len(set(values)) == 1:
                 continue
             for ties, prompt, value in zip(found, self.prompts, values, strict=True):
-                if value is not None:
-                    ties.append((name, (prompt.example.subset, value)))
+                ties.append((name, (prompt.example.subset, value)))
         return found
 
     def unseen(self, is_test: Tensor) -> Tensor:
@@ -69,36 +70,52 @@ class Inputs:
             rows.append(~torch.isin(inputs[is_test], inputs[~is_test]) | is_harmless)
         return torch.stack(rows)
 
-    def _shared(self) -> list[tuple[str, Sequence[Hashable]]]:
-        """Each kind of tie, with every prompt's value. None ties nothing."""
-        indices = self.indices()
-        shared: list[tuple[str, Sequence[Hashable]]] = [("prompt", [prompt.tokens for prompt in self.prompts])]
-        has_own_split = bool(self.prompts[0].example.split)
-        if self.held_out == "prompt" or (self.is_each and has_own_split):
-            return shared
-        if self.is_each:
-            token = self._first_varied_token()
-            if token is None:
-                return shared
-            indices = [[token]] * len(self.prompts)
-        inputs = [self._input(prompt, at) for prompt, at in zip(self.prompts, indices, strict=True)]
-        shared.append(("probed tokens" if self.is_embedding else "tokens up to the probed position", inputs))
-        return shared if self.held_out == "prefix" else [*shared, *self._entities(indices, has_own_split)]
+    def likenesses(self) -> Iterator[tuple[str, str, Numbers]]:
+        """Each further way in which the prompts may be alike: its name, the tag, and a key per prompt."""
+        if self.held_out != "text":
+            return
+        indices, found = self.indices(), dict[str, Sequence[Hashable]]()
+        if self._has_words:
+            for span in dict.fromkeys(name for prompt in self.prompts for name in prompt.example.spans or ()):
+                found[f"text in the span {span}"] = [self._text(prompt, span) for prompt in self.prompts]
+        seen = []
+        if not self._has_own_split:
+            seen = self._as_words([self._input(prompt, at) for prompt, at in zip(self.prompts, indices, strict=True)])
+        if seen and self.is_each:
+            found["start"] = self._first_varied_inputs()
+        elif seen:
+            probed = [[prompt.tokens[index] for index in at] for prompt, at in zip(self.prompts, indices, strict=True)]
+            found["probed token"] = self._as_words(probed)
+        for tag, labels in self.labels.items():
+            for name, values in found.items():
+                yield name, tag, probe_items.without_common(_numbered(values), labels)
+            if seen:
+                yield "rare run of tokens", tag, probe_items.item_keys(seen, labels)
 
-    def _entities(self, indices: list[Sequence[int]], has_own_split: bool) -> list[tuple[str, Sequence[Hashable]]]:
-        """Ties by what stands at a probed position: a span's text, and elsewhere any token that is not common."""
-        found: list[tuple[str, Sequence[Hashable]]] = []
-        spans = {i: name for i, position in enumerate(self.positions) if (name := self._span_name(position))}
-        # A task of token ids that splits itself has few symbols, and means each to be on both sides.
-        if isinstance(self.prompts[0].example.prompt, str) or not has_own_split:
-            found += [("probed text", [self._text(prompt, name) for prompt in self.prompts]) for name in spans.values()]
-        if has_own_split or len(spans) == len(self.positions):
-            return found
-        tokens, starts = [], []
-        for prompt, at in zip(self.prompts, indices, strict=True):
-            tokens.append(tuple(prompt.tokens[index] for i, index in enumerate(at) if i not in spans))
-            starts.append(self._input(prompt, [min(at)]))  # The earlier half of a pair is an input in its own right.
-        return [*found, ("probed token", _without_common(tokens)), ("start", _without_common(starts))]
+    @property
+    def _has_own_split(self) -> bool:
+        return bool(self.prompts[0].example.split)
+
+    @property
+    def _has_words(self) -> bool:
+        """A task of token ids that splits itself has few symbols, and means each to be on both sides."""
+        return isinstance(self.prompts[0].example.prompt, str) or not self._has_own_split
+
+    def _shared(self) -> Iterator[tuple[str, Sequence[Hashable]]]:
+        """Each kind of tie, with every prompt's value."""
+        indices = self.indices()
+        yield "prompt", [prompt.tokens for prompt in self.prompts]
+        if self.held_out == "prompt":
+            return
+        if self.is_each:
+            if self.held_out == "prefix" and not self._has_own_split:
+                yield "start", self._first_varied_inputs()
+            return
+        inputs = [self._input(prompt, at) for prompt, at in zip(self.prompts, indices, strict=True)]
+        yield "probed tokens" if self.is_embedding else "tokens up to the probed position", inputs
+        if self.held_out == "text" and self._has_words:
+            for span in filter(None, map(self._span_name, self.positions)):
+                yield "probed text", [self._text(prompt, span) for prompt in self.prompts]
 
     def _input(self, prompt: Prompt, indices: Sequence[int]) -> tuple[int, ...]:
         """Numbers that decide the activations at those tokens."""
@@ -106,24 +123,48 @@ class Inputs:
             return tuple(prompt.tokens[index] for index in indices)
         return prompt.tokens[: max(indices) + 1]
 
-    def _first_varied_token(self) -> int | None:
-        """The first token at which no input is common. A split that is made for it serves the later ones too."""
+    def _first_varied_inputs(self) -> Sequence[Hashable]:
+        """The inputs at the first token where none is common. A split that is made for it serves the later ones too."""
         for token in range(len(self.prompts[0].tokens)):
-            if None not in _without_common([self._input(prompt, [token]) for prompt in self.prompts]):
-                return token
-        return None
+            inputs = [self._input(prompt, [token]) for prompt in self.prompts]
+            if max(Counter(inputs).values()) <= COMMON_SHARE * len(inputs):
+                return inputs
+        return range(len(self.prompts))
+
+    def _as_words(self, texts: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:
+        """The tokens, with one id for those that differ only in case or in the space around them."""
+        ids, first = sorted(set[int]().union(*texts)), dict[str, int]()
+        words = [word.strip().casefold() for word in self.model.token_texts(ids)]
+        same = {token: first.setdefault(word, token) for token, word in zip(ids, words, strict=True)}
+        return [tuple(map(same.__getitem__, text)) for text in texts]
 
     def _span_name(self, position: str) -> str | None:
         """The span that `subject` or `subject[0]` lies in."""
         names = (position, position.rpartition("[")[0])
         return next((name for name in names if name in self.prompts[0].spans), None)
 
-    def _text(self, prompt: Prompt, span: str) -> str:
-        """A span's words, whatever their case and the space before them."""
+    def _text(self, prompt: Prompt, span: str) -> Hashable:
+        """A span's words, whatever their case and the space before them. A prompt without it is like no other."""
+        if span not in prompt.spans:
+            return (prompt.id,)
         return self.model.decode(prompt.tokens[index] for index in prompt.positions(span)).strip().casefold()
 
 
-def _without_common(values: Sequence[Hashable]) -> list[Hashable]:
-    """The values, with None in place of the common ones."""
-    counts = Counter(values)
-    return [None if counts[value] > _COMMON_SHARE * len(values) else value for value in values]
+def likenesses_of(subsets: Sequence[Inputs]) -> list[Likeness]:
+    """The likenesses of all subsets' prompts, in that order. Prompts of two subsets are never alike."""
+    total, start = sum(len(inputs.prompts) for inputs in subsets), 0
+    keys, decided = dict[tuple[str, str], list[Hashable]](), Counter[tuple[str, str]]()
+    for inputs in subsets:
+        end = start + len(inputs.prompts)
+        for name, tag, own in inputs.likenesses():
+            if (name, tag) not in keys:
+                keys[name, tag] = [None] * total
+            keys[name, tag][start:end] = [None if key == NO_KEY else (start, key) for key in own.tolist()]
+            decided[name, tag] += probe_items.count_decided(own, inputs.labels[tag])
+        start = end
+    return [Likeness(name, keys[name, tag], decided[name, tag]) for name, tag in keys]
+
+
+def _numbered(values: Iterable[Hashable]) -> Numbers:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values])

@@ -22,6 +22,9 @@ class Labels(NamedTuple):
     values: Tensor  # One number, or class number, per example.
     classes: int  # 0 for regression.
 
+    def of(self, examples: Sequence[int]) -> "Labels":
+        return Labels(self.values[list(examples)], self.classes)
+
 
 def read_labels(examples: Sequence[Example], tag: str, target: str) -> Labels:
     """`target` is auto, classification or regression."""
@@ -37,6 +40,8 @@ def read_labels(examples: Sequence[Example], tag: str, target: str) -> Labels:
     def refuse(text: str, why: str) -> PatchlensError:
         return PatchlensError(f"The tag {tag!r} of example {first[text].id!r} is {text!r}, {why}")
 
+    if len(first) == 1:
+        raise PatchlensError(f"The tag {tag!r} is {texts[0]!r} in every example, so there is nothing to predict.")
     words = [text for text in first if _number(text) is None]
     if target == "regression" and words:
         raise refuse(words[0], "and regression needs a number, such as 1.5. Correct it, or leave that row out.")

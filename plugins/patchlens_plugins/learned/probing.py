@@ -30,7 +30,7 @@ from patchlens import (
     required,
 )
 from patchlens_plugins.learned import probe_fitting
-from patchlens_plugins.learned.probe_inputs import Inputs
+from patchlens_plugins.learned.probe_inputs import Inputs, likenesses_of
 from patchlens_plugins.learned.probe_labels import Labels, read_labels
 from patchlens_plugins.learned.splits import Split, has_own_split, split_examples
 
@@ -98,7 +98,7 @@ class Probing(Method):
         max_length=2,
     )
     probe: Listed[Literal["linear", "mlp"]] = option(
-        ("linear",), "linear, mlp (128-64-32, ReLU) or both.", min_length=1
+        ("linear",), "linear, mlp (128-64-32, ReLU), or linear,mlp for one of each.", min_length=1
     )
     target: Literal["auto", "classification", "regression"] = option(
         "auto", "`auto` regresses on numbers with more than two values."
@@ -107,10 +107,10 @@ class Probing(Method):
     test_share: float = option(0.25, "The share for testing, unless the task has its own split.", gt=0, lt=1)
     held_out: Literal["text", "prefix", "prompt"] = option(
         "text",
-        "What of a test example is never trained on: the probed text and the tokens up to it, only those tokens as a "
-        "whole, or only the whole prompt.",
+        "What of a test example is never trained on: its item in any wrapping (text), only the tokens up to the probed "
+        "position as a whole (prefix), or only the whole prompt.",
     )
-    epochs: int = option(60, "Passes of Adam. Linear regression is solved exactly instead.", ge=1)
+    epochs: int = option(60, "Passes of Adam. Linear regression is solved exactly instead.", ge=1, le=1_000_000)
     learning_rate: float = option(3e-3, "Adam's step size.", gt=0)
     ridge: float = option(1e-4, "The penalty of linear regression, per example, on features of unit variance.", gt=0)
     batch_size: int = option(128, "Examples per step.", ge=1)
@@ -169,21 +169,24 @@ class Probing(Method):
 
         subsets = grouped(example.subset for example in examples)
         by_subset = [self.prompts_for(model, [examples[e] for e in members]) for members in subsets]
-        inputs = [Inputs(model, prompts, self.positions, self.held_out, is_embedding) for prompts in by_subset]
+        inputs = []
+        for members, prompts in zip(subsets, by_subset, strict=True):
+            own_labels = {tag: label.of(members) for tag, label in labels.items()}
+            inputs.append(Inputs(model, prompts, own_labels, self.positions, self.held_out, is_embedding))
         in_order = [examples[e] for members in subsets for e in members]
         ties = [own for part in inputs for own in part.ties()]
-        split = split_examples(in_order, self.test_share, self.seed, ties, _OTHER_HOLD_OUT)
+        split = split_examples(in_order, self.test_share, self.seed, ties, likenesses_of(inputs), _OTHER_HOLD_OUT)
         all_sides = [self._sides(part, split) for part in inputs]
         ids = [example.id for example in examples]
         yield Sample.columns(example_id=ids, split=[split.sides[name] for name in ids])
 
         with progress("fitting probes", len(subsets)) as advance:
-            for members, part, sides in zip(subsets, inputs, all_sides, strict=True):
+            for part, sides in zip(inputs, all_sides, strict=True):
                 for features, names in self._features(model, part, layers):
                     scaled = probe_fitting.standardize(features[:, ~sides.is_test], features[:, sides.is_test])
                     train, test = (side.to(model.device) for side in scaled)
-                    for tag, (values, classes) in labels.items():
-                        yield from self._fit(train, test, Labels(values[members], classes), sides, label=tag, **names)
+                    for tag, label in part.labels.items():
+                        yield from self._fit(train, test, label, sides, label=tag, **names)
                 advance(1)
 
     def _sides(self, inputs: Inputs, split: Split) -> _Sides:
@@ -198,6 +201,13 @@ class Probing(Method):
                 "each side needs 2. Examples stay together if they share a prompt, problem, entity or probed text. "
                 f"Add more varied ones. {_OTHER_HOLD_OUT}"
             )
+        for tag, labels in inputs.labels.items():
+            if len(labels.values[~is_test].unique()) == 1:
+                print(
+                    f"The tag {tag!r} has one value in training{where}, so its probes learn nothing.", file=sys.stderr
+                )
+            elif not labels.classes and len(labels.values[is_test].unique()) == 1:
+                print(f"The tag {tag!r} has one value in testing{where}, so it has no R².", file=sys.stderr)
         unseen = inputs.unseen(is_test)
         if unscored := (~unseen.any(1)).nonzero()[:, 0].tolist():
             print(
@@ -230,11 +240,12 @@ class Probing(Method):
 
     def _fit(self, train: Tensor, test: Tensor, labels: Labels, sides: _Sides, **names: Any) -> Results:
         classes, device = labels.classes, train.device
-        seen, unseen = labels.values[~sides.is_test].to(device), labels.values[sides.is_test].to(device)
+        seen, unseen = labels.values[~sides.is_test], labels.values[sides.is_test]
         tokens = [0] * len(train) if names["token_index"] is None else names["token_index"].tolist()
         counted = sides.unseen[tokens].to(device)
         if not classes:
-            seen, unseen = (side[:, 0].float() for side in probe_fitting.standardize(seen[:, None], unseen[:, None]))
+            seen, unseen = probe_fitting.scale_numbers(seen, unseen)
+        seen, unseen = seen.to(device), unseen.to(device)
         shuffled = seen[torch.randperm(len(seen), generator=torch.Generator().manual_seed(self.seed))]
         targets = torch.stack([seen, shuffled])
         for probe in dict.fromkeys(self.probe):

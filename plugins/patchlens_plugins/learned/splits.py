@@ -10,6 +10,24 @@ from patchlens import Example, PatchlensError
 # Something that two examples may have in common, and then may not be parted: what a message calls it, and its value.
 Tie = tuple[str, Hashable]
 _OWN_TIES = ("prompt", "problem", "entity")
+# What more than this share of a subset's examples have in common is their template, such as a final "is".
+COMMON_SHARE = 1 / 8
+# A likeness that decides the label of this share of the examples is no accident.
+_FIRM_SHARE = 0.9
+_GLUED_SHARE = 1 / 4
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """A way in which examples may be alike, and which a probe could learn by heart."""
+
+    name: str  # What a message calls it.
+    keys: list[Hashable]  # By example. Those with the same key are alike. None is like no other.
+    decided: int  # How many examples are like others, all of which have their label.
+
+    @property
+    def is_firm(self) -> bool:
+        return self.decided >= _FIRM_SHARE * len(self.keys)
 
 
 @dataclass(frozen=True)
@@ -21,33 +39,67 @@ class Split:
 
 
 def split_examples(
-    examples: Sequence[Example], test_share: float, seed: int, ties: Sequence[Iterable[Tie]] = (), advice: str = ""
+    examples: Sequence[Example],
+    test_share: float,
+    seed: int,
+    ties: Sequence[Iterable[Tie]] = (),
+    likenesses: Iterable[Likeness] = (),
+    advice: str = "",
 ) -> Split:
     """Examples joined by a prompt, a problem, an entity or one of their further `ties` are on the same side.
 
-    If the examples name their own sides, those are checked instead. `advice` ends the message if further ties cross.
+    So are those joined by a likeness, unless that would make groups too large to split. If the examples name their own
+    sides, those are checked instead. `advice` ends the message if further ties or likenesses stop the run.
     """
     is_given = has_own_split(examples)
-    leader = list(range(len(examples)))
 
-    def find(i: int) -> int:
-        while leader[i] != i:
-            leader[i] = leader[leader[i]]
-            i = leader[i]
-        return i
+    def joined(groups: list[int], by_example: Iterable[Iterable[Tie]]) -> list[int]:
+        """Each example's group after these ties. A group's number is that of one of its examples, its leader."""
+        leader, first = list(groups), dict[Tie, int]()
 
-    first: dict[Tie, int] = {}
-    for i, example in enumerate(examples):
-        for tie in [*_own_ties(example), *(ties[i] if ties else ())]:
-            other = first.setdefault(tie, i)
-            if is_given and examples[other].split != example.split:
-                message = f"The task's split leaks: {examples[other].id!r} and {example.id!r} have the same {tie[0]}."
-                raise PatchlensError(message if tie[0] in _OWN_TIES else f"{message} {advice}")
-            leader[find(i)] = find(other)
-    groups = {example.id: find(i) for i, example in enumerate(examples)}
+        def find(i: int) -> int:
+            while leader[i] != i:
+                leader[i] = leader[leader[i]]
+                i = leader[i]
+            return i
+
+        for i, own in enumerate(by_example):
+            for tie in own:
+                other = first.setdefault(tie, i)
+                if is_given and examples[other].split != examples[i].split:
+                    leak = f"The task's split leaks: {examples[other].id!r} and {examples[i].id!r} have the same"
+                    raise PatchlensError(f"{leak} {tie[0]}." + ("" if tie[0] in _OWN_TIES else f" {advice}"))
+                leader[find(i)] = find(other)
+        return [find(i) for i in range(len(leader))]
+
+    groups = joined(joined(list(range(len(examples))), map(_own_ties, examples)), ties)
+    for likeness in sorted(likenesses, key=lambda likeness: -likeness.decided):
+        if is_given and not likeness.is_firm:
+            continue
+        wider = joined(groups, ([] if key is None else [(likeness.name, key)] for key in likeness.keys))
+        if is_given or not _is_glued(examples, groups, wider):
+            groups = wider
+        elif likeness.is_firm:
+            raise PatchlensError(
+                f"Examples with the same {likeness.name} have the same label, so a probe could learn it by heart. But "
+                "they are related in other ways too, and no split keeps all related examples together. Probe one "
+                f"label per run, or give the task a split of its own. {advice}"
+            )
+    by_id = {example.id: group for example, group in zip(examples, groups, strict=True)}
     if is_given:
-        return Split({example.id: str(example.split) for example in examples}, groups)
-    return Split(_draw_sides(examples, groups, test_share, seed), groups)
+        return Split({example.id: str(example.split) for example in examples}, by_id)
+    return Split(_draw_sides(examples, by_id, test_share, seed), by_id)
+
+
+def _is_glued(examples: Sequence[Example], before: list[int], after: list[int]) -> bool:
+    """Whether a new group has so much of a subset that it leaves little to split."""
+    subsets = [example.subset for example in examples]
+    sizes = Counter(subsets)
+    old, new = Counter(zip(before, subsets, strict=True)), Counter(zip(after, subsets, strict=True))
+    return any(
+        new[after[i], subset] > max(_GLUED_SHARE * sizes[subset], old[before[i], subset])
+        for i, subset in enumerate(subsets)
+    )
 
 
 def has_own_split(examples: Sequence[Example]) -> bool:
