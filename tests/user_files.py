@@ -3,6 +3,7 @@
 import datetime
 import zipfile
 from pathlib import Path
+from typing import NamedTuple
 from xml.sax.saxutils import escape
 
 from patchlens import Lab
@@ -11,6 +12,11 @@ MAIN = 'xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"'
 RELATIONS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 PACKAGE = 'xmlns="http://schemas.openxmlformats.org/package/2006/relationships"'
 FORMATS = '<xf numFmtId="0"/><xf numFmtId="14"/>'  # General, and a date.
+
+
+class Formula(NamedTuple):
+    text: str
+    result: str
 
 
 def read(text, name="data.csv", encoding="utf-8", **options):
@@ -23,6 +29,8 @@ def read(text, name="data.csv", encoding="utf-8", **options):
 def cell(place, value):
     if value is None:
         return ""
+    if isinstance(value, Formula):
+        return f'<c r="{place}"><f>{value.text}</f><v>{value.result}</v></c>'
     if isinstance(value, bool):
         return f'<c r="{place}" t="b"><v>{int(value)}</v></c>'
     if isinstance(value, datetime.date):
@@ -35,9 +43,10 @@ def cell(place, value):
     return f'<c r="{place}"><v>{value}</v></c>'
 
 
-def write_workbook(path, **sheets):
+def write_workbook(path, merged=None, settings="", **sheets):
     """The smallest workbook that holds the rows, since no library that writes one is a dependency."""
     listed = links = ""
+    merges = f'<mergeCells><mergeCell ref="{merged}"/></mergeCells>' if merged else ""
     with zipfile.ZipFile(path, "w") as book:
         for i, (name, rows) in enumerate(sheets.items(), 1):
             listed += f'<sheet name="{name}" sheetId="{i}" r:id="r{i}"/>'
@@ -46,8 +55,10 @@ def write_workbook(path, **sheets):
             for number, row in enumerate(rows, 1):
                 cells = "".join(cell(f"{chr(65 + column)}{number}", value) for column, value in enumerate(row))
                 data += f'<row r="{number}">{cells}</row>'
-            book.writestr(f"xl/worksheets/sheet{i}.xml", f"<worksheet {MAIN}><sheetData>{data}</sheetData></worksheet>")
-        book.writestr("xl/workbook.xml", f'<workbook {MAIN} xmlns:r="{RELATIONS}"><sheets>{listed}</sheets></workbook>')
+            sheet = f"<sheetData>{data}</sheetData>{merges}"
+            book.writestr(f"xl/worksheets/sheet{i}.xml", f"<worksheet {MAIN}>{sheet}</worksheet>")
+        contents = f"<sheets>{listed}</sheets>{settings}"
+        book.writestr("xl/workbook.xml", f'<workbook {MAIN} xmlns:r="{RELATIONS}">{contents}</workbook>')
         book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships {PACKAGE}>{links}</Relationships>")
         book.writestr("xl/styles.xml", f"<styleSheet {MAIN}><cellXfs>{FORMATS}</cellXfs></styleSheet>")
         main = f'<Relationship Id="r1" Type="{RELATIONS}/officeDocument" Target="xl/workbook.xml"/>'

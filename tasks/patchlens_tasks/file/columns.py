@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from patchlens import PatchlensError
 from patchlens_tasks.file.record import Record, column_name
@@ -56,6 +57,7 @@ _GUESSES = {
     "wrong_answer": ("target_new",),
 }
 LIKE_PROMPT = frozenset(_GUESSES["prompt"])
+KNOWN = frozenset((*PARTS, *GROUPS, *chain(*_SPELLINGS.values(), *_GUESSES.values())))  # Words that headers have.
 
 
 def parse_mapping(value: object) -> object:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from patchlens import PatchlensError
-from patchlens_tasks.file.columns import LIKE_PROMPT
+from patchlens_tasks.file.columns import KNOWN, LIKE_PROMPT
 from patchlens_tasks.file.record import INDEX, Cell, Quoted, Record, column_name, column_names
 
 HEADER_WITHIN = 50  # Lines from the top.
@@ -49,15 +49,14 @@ def check_title(place: str, rows: Sequence[Sequence[str]], header_line: int) -> 
             )
 
 
-def grid_records(lines: Iterator[Line], count: int, advice: str = "") -> list[Record]:
+def grid_records(lines: Iterator[Line], prompt_column: str, count: int, advice: str = "") -> list[Record]:
     """Records from a header and the lines below it."""
     header = next(lines, Line("", []))
     names = column_names(header.where, header.cells)
     if not any(names):
         return []
     width = max(i for i, name in enumerate(names) if name) + 1
-    # Files that were joined repeat their header.
-    rows = list(islice((line for line in lines if "".join(line.cells).strip() and line.cells != header.cells), count))
+    rows = list(islice(_data_lines(lines, header, prompt_column), count))
     for where, cells in rows:
         if len(cells) < width or "".join(cells[len(names) :]).strip():
             raise PatchlensError(
@@ -78,6 +77,26 @@ def grid_records(lines: Iterator[Line], count: int, advice: str = "") -> list[Re
     return [
         Record(row.where, {name: cells[number] for name, cells in columns.items()}) for number, row in enumerate(rows)
     ]
+
+
+def _data_lines(lines: Iterable[Line], header: Line, prompt_column: str) -> Iterator[Line]:
+    """The lines that are neither blank nor the header again, as in files that were joined."""
+    other_names = {*_places(header).values(), *KNOWN} - {prompt_column}
+    for line in lines:
+        if not "".join(line.cells).strip() or line.cells == header.cells:
+            continue
+        found = [column_name(cell) for cell in line.cells if len(cell) < 100]
+        if prompt_column not in found or other_names.isdisjoint(found):
+            yield line
+        elif _places(line) != _places(header):
+            raise PatchlensError(
+                f"{line.where} looks like the header of another table: {', '.join(found)}. Give all rows the columns "
+                "of the first header, in its order. If this is an example, use JSON."
+            )
+
+
+def _places(header: Line) -> dict[int, str]:
+    return {i: column_name(cell) for i, cell in enumerate(header.cells) if cell.strip()}
 
 
 def _check_is_no_total(last: Line) -> None:

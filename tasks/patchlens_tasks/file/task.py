@@ -35,6 +35,7 @@ class File(Task):
     root: str | None = option(None, "The key of a JSON file, or the sheet of a workbook, that holds the rows.")
     separator: str | None = option(None, "What stands between prompt and answer. It may be empty, or have `\\n`.")
     lists: bool | None = option(None, "Whether an answer or entity written as `['a', 'b']` is a list.")
+    quotes: bool | None = option(None, "Whether quotes enclose cells in a CSV or TSV file. If not, they are text.")
     fill: str | None = option(None, "The column whose text takes the place of `{}` in each prompt.")
     rows: Annotated[list[dict[str, Any]] | None, BeforeValidator(rows_of)] = option(
         None, "In Python: the rows themselves.", exclude=True, repr=False
@@ -51,6 +52,8 @@ class File(Task):
         unused = {}
         if suffix not in (*JSON_SUFFIXES, ".xlsx"):
             unused["root"] = "a JSON file or a workbook"
+        if suffix not in (".csv", ".tsv"):
+            unused["quotes"] = "a CSV or TSV file"
         return unused
 
     def examples(self) -> Iterator[Example]:
@@ -91,7 +94,8 @@ class File(Task):
     def _records(self) -> list[Record]:
         count, source = self.n or _MAX_ROWS + 1, self.path or "The task"
         if self.path:
-            records = read_records(self.path, self.root, (self.columns or {}).get("prompt", "prompt"), count)
+            prompt_column = (self.columns or {}).get("prompt", "prompt")
+            records = read_records(self.path, self.root, self.quotes, prompt_column, count)
         else:
             rows = enumerate((self.rows or [])[:count])
             records = [record_of(f"Row {number}", plain(row)) for number, row in rows]

@@ -3,12 +3,15 @@
 import re
 import shlex
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree.ElementTree import ParseError
 
 from patchlens import PatchlensError
 from patchlens_tasks.file.grids import HEADER_WITHIN, Line, check_title, find_header, grid_records
 from patchlens_tasks.file.record import Cell, Converted, Record
+from patchlens_tasks.file.sheet_faults import faults_by_row
 from patchlens_tasks.text import check_size, readable
 
 _MAX_CELLS = 20_000_000
@@ -33,10 +36,27 @@ def sheet_records(path: Path, name: str | None, prompt_column: str, count: int) 
     title = max(headers, key=lambda title: headers[title].merit)
     place, sheet, start = f"{path}, sheet {title!r}", sheets[title], headers[title].line
     check_title(place, sheet.rows, start)
-    if broken := [row for row in sheet.broken_rows if start <= row <= start + count]:
-        raise PatchlensError(f"{place}, row {broken[0] + 1}: a cell holds an error, such as #N/A. Mend or clear it.")
-    numbered = enumerate(sheet.rows[start:], start + 1)
-    return grid_records((Line(f"{place}, row {number}", cells) for number, cells in numbered), count)
+    faults = _hidden_faults(path, title, range(start, len(sheet.rows)))
+    faults |= dict.fromkeys(sheet.broken_rows, "a cell holds an error, such as #N/A. Mend or clear it.")
+    return grid_records(_lines(place, sheet, start, faults), prompt_column, count)
+
+
+def _lines(place: str, sheet: Sheet, start: int, faults: dict[int, str]) -> Iterator[Line]:
+    """The rows from the header on. A fault counts only once its row is read, and may lie below the last value."""
+    for row in range(start, max(len(sheet.rows), max(faults, default=-1) + 1)):
+        where = f"{place}, row {row + 1}"
+        if row in faults:
+            raise PatchlensError(f"{where}: {faults[row]}")
+        if row < len(sheet.rows):
+            yield Line(where, sheet.rows[row])
+
+
+def _hidden_faults(path: Path, title: str, rows: range) -> dict[int, str]:
+    try:
+        with zipfile.ZipFile(readable(path)) as archive:
+            return faults_by_row(archive, title, rows)
+    except (KeyError, ValueError, ParseError) as error:
+        raise PatchlensError(f"Could not read {path} as an Excel workbook: {error}") from None
 
 
 def _read_sheets(path: Path, name: str | None) -> dict[str, Sheet]:
