@@ -92,6 +92,7 @@ def test_one_row_is_no_table():
         ('{"prompt": ["a", "b"], "answer": ["c"]}', "a.json", "'answer' does not have a value for each row"),
         ('{"prompt": ["a", "b"], "answer": "c"}', "a.json", "'answer' does not have a value for each row"),
         ('{"columns": ["prompt"], "data": [["a", "b"]]}', "a.json", "a value for each column"),
+        ('{"columns": [[]], "data": [["a"]]}', "a.json", "no header with a column `prompt`"),
         ('{"schema": {"fields": [{"name": "prompt"}]}, "data": [{"prompt": "a"}]}', "a.json", "-T root=data$"),
     ],
 )

@@ -78,7 +78,7 @@ def test_a_programs_collections():
 
 
 def test_narrow_floats_keep_their_spelling():
-    schema = {"prompt": pl.String, "answer": pl.Float32, "wrong_answer": pl.List(pl.Float32)}
+    schema = {"prompt": pl.String, "answer": pl.Float16, "wrong_answer": pl.List(pl.Float32)}
     frame = pl.DataFrame({"prompt": ["a"], "answer": [0.1], "wrong_answer": [[0.2, 0.3]]}, schema)
     frame.write_parquet("data.parquet")
     rows = [{"prompt": "a", "answer": np.float32(0.1), "wrong_answer": torch.tensor([0.2, 0.3])}]
@@ -117,3 +117,13 @@ def test_a_spreadsheets_error_is_no_text(error):
         with pytest.raises(PatchlensError, match=f"line 2: the {header} is .* a spreadsheet's error"):
             one_cell(header, error)
     assert read(f'prompt,answer\na,"{error}"\n')[0].answer == error
+
+
+def test_a_frame_runs_as_its_file_does(lab):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"prompt": ["Rex is", "Max is"], "answer": ["big", "small"]})
+    frame.to_csv("data.csv")
+    frame["day"] = pd.to_datetime(["2024-03-04", None])
+    runs = [lab.run("evaluate", task=task).run_id for task in (frame, "data.csv")]
+    query = "select example_id, prompt from examples where run_id = ? order by 1"
+    assert lab.sql(query, runs[:1]).rows() == lab.sql(query, runs[1:]).rows() == [("0", "Rex is"), ("1", "Max is")]

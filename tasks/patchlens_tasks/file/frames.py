@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from patchlens_tasks.file.record import column_names, indexed
+from patchlens_tasks.file.record import INDEX, column_names, indexed
 
 _NARROW_FLOATS = ("float16", "float32")
 
@@ -18,19 +18,23 @@ def rows_of(table: Any) -> Any:
 
 
 def polars_rows(frame: Any) -> list[dict[str, Any]]:
-    import polars as pl
+    if INDEX not in frame.columns:
+        frame = frame.rename({"__index_level_0__": INDEX}, strict=False)  # As pandas names an index in Parquet.
+    rows: list[dict[str, Any]] = frame.to_dicts()
+    for name, kind in frame.schema.items():
+        if any(narrow in str(kind).lower() for narrow in _NARROW_FLOATS):
+            for row in rows:
+                row[name] = _polars_value(row[name], kind)
+    return rows
 
-    def retyped(kind: Any, wanted: Any) -> Any:
-        if isinstance(kind, pl.List | pl.Array):
-            return pl.List(retyped(kind.inner, wanted))
-        if isinstance(kind, pl.Struct):
-            return pl.Struct({field.name: retyped(field.dtype, wanted) for field in kind.fields})
-        return wanted if str(kind).lower() in _NARROW_FLOATS else kind
 
-    # By way of its text, a Float32 0.1 stays 0.1. Widened directly, it is 0.10000000149011612.
-    for wanted in [{name: retyped(kind, to) for name, kind in frame.schema.items()} for to in (pl.String, pl.Float64)]:
-        frame = frame.cast(wanted)
-    return list(frame.to_dicts())
+def _polars_value(value: Any, kind: Any) -> Any:
+    if isinstance(value, list):
+        return [_polars_value(item, kind.inner) for item in value]
+    if isinstance(value, dict):
+        return {field.name: _polars_value(value[field.name], field.dtype) for field in kind.fields}
+    name = str(kind).lower()
+    return _as_printed(value, name) if name in _NARROW_FLOATS and value is not None else value
 
 
 def _pandas_rows(frame: Any) -> list[dict[str, Any]]:
@@ -54,8 +58,11 @@ def plain(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         return value
     kind = str(getattr(value, "dtype", "")).removeprefix("torch.")
-    if kind in _NARROW_FLOATS:
-        import numpy as np
+    return _as_printed(value.tolist(), kind) if kind in _NARROW_FLOATS else plain(value.tolist())
 
-        return np.array(value.tolist(), dtype=kind).astype(str).astype(float).tolist()
-    return plain(value.tolist())
+
+def _as_printed(numbers: Any, kind: str) -> Any:
+    """Narrow floats by way of their text, so that a float32 0.1 is 0.1 and not 0.10000000149011612."""
+    import numpy as np
+
+    return np.array(numbers, dtype=kind).astype(str).astype(float).tolist()

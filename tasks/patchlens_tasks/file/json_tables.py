@@ -119,10 +119,12 @@ def _is_by_row(value: dict[str, Any], prompt_column: str) -> bool:
         return False
     if _is_numbered(value):
         return True
-    if len(rows) < 2 or _top(prompt_column) in _named(value) or any(_is_table(row, prompt_column) for row in rows):
+    if len(rows) < 2 or any(_is_table(row, prompt_column) for row in rows):
         return False
     if all(_top(prompt_column) in _named(row) for row in rows):
         return True
+    if _top(prompt_column) in _named(value):
+        return False
     return all(row.keys() == rows[0].keys() and not any(map(_is_object_list, row.values())) for row in rows)
 
 
@@ -130,8 +132,7 @@ def _rows(path: Path, table: Any, prompt_column: str) -> list[Any]:
     if isinstance(table, list):
         return table
     if _is_split(table):
-        names, data = table["columns"], table["data"]
-        column_names(str(path), names)
+        names, data = column_names(str(path), table["columns"]), table["data"]
         labels = table.get("index", range(len(data)))
         if len(labels) != len(data) or any(not isinstance(row, list) or len(row) != len(names) for row in data):
             raise PatchlensError(f"{path}: `data` must have a row for each index, and in it a value for each column.")
