@@ -57,6 +57,8 @@ def run(model, tokens, writes=()):
             if (where, at) == (site, layer):
                 index = (list(positions),) if unit is None else (list(positions), unit)
                 x[index] = value(x[index]) if callable(value) else value
+        if site == "pattern":
+            x = x.transpose(0, 1).tril().transpose(0, 1)
         cache[site, layer] = x
         return x
 

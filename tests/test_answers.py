@@ -167,3 +167,37 @@ def test_a_run_with_no_example_left_is_refused(lab):
     with pytest.raises(PatchlensError, match="With correct_only, none of the 12 examples is left"):
         lab.run("patching", task=CONTRASTED, params={"correct_only": True})
     assert patchlens.runs()["status"].to_list() == ["failed"]
+
+
+def test_a_bare_space_never_stands_for_an_answer(lab, model):
+    """The tokenizer has ` Rome`, but spells ` 7` as a space and a digit."""
+    text, both = "France is", [Example("a", "France is", [" 7", " Rome"])]
+    wanted = torch.stack([whole(model, text, " 7"), whole(model, text, " Rome")]).logsumexp(0)
+    row = lab.run("evaluate", task=both).frame()
+    close(row["value"], wanted[None])
+    close(row["answer_prob"].log(), wanted[None])
+    pairs = [Example("a", text, " Rome", " 7"), Example("b", text, " 7", " Rome")]
+    gap = whole(model, text, " Rome") - whole(model, text, " 7")
+    close(model.score(pairs, "logprob_diff_whole"), torch.stack([gap, -gap]))
+    for examples, metric in ((both, "prob"), (pairs[:1], "logit_diff"), (pairs[1:], "logit_diff")):
+        with pytest.raises(PatchlensError, match="bare space"):
+            model.score(examples, metric)
+
+
+@pytest.mark.parametrize("metric", ["logprob", "logit_diff", "logprob_whole", "logprob_diff_whole"])
+@pytest.mark.parametrize("layer", [0, 2])
+def test_patching_the_whole_residual_restores_the_whole_gap(lab, metric, layer):
+    """Though one prompt ends in a line break, after which no space is put, and the answers have several tokens."""
+    task = [Example("a", "We know\n", "Paris is", "Rome is", "We know of")]
+    run = lab.run("patching", task=task, params={"site": "resid_post", "layers": layer, "metric": metric})
+    assert run.frame("patching_summary")["effect"].item() == pytest.approx(1, abs=1e-3)
+
+
+def test_a_contrast_of_whole_answers_is_edited_at_the_prompts_end(lab):
+    def ablated(metric, rows):
+        return lab.run("ablation", task=rows, params={"heads": "1", "ablate": "zero", "metric": metric}).frame()[
+            "value"
+        ]
+
+    wrong = [row | {"answer": row["wrong_answer"], "wrong_answer": None} for row in CONTRASTED]
+    close(ablated("logprob_diff_whole", CONTRASTED), ablated("logprob_whole", SHARED) - ablated("logprob_whole", wrong))

@@ -61,6 +61,8 @@ def test_what_people_type_in_python_works(llama):
         assert torch.equal(llama.logits([SHORT], edits), wanted)
     assert llama.read([SHORT], "z", layers=2).layers == llama.read([SHORT], "z", layers=[2, 2]).layers == [2]
     assert [(e.layer, e.head) for e in llama.each(Edit("z", units=[(0, 1), (2, 3)]))] == [(0, 1), (2, 3)]
+    lazy = Edit("z", units=zip([1], [2], strict=True), only=iter([0]))
+    assert torch.equal(llama.logits([SHORT], [lazy]), wanted)
     twice = Edit("z", units=[(1, None), (1, 2)], value=1.0, add=True)
     assert torch.equal(llama.logits([SHORT], [twice]), llama.logits([SHORT], [Edit("z", 1, value=1.0, add=True)]))
 
@@ -78,6 +80,7 @@ def test_what_people_type_in_python_works(llama):
         (lambda model: Edit("z", at="all", value=model.read([LONG, LONG], "z", "all")), "cannot be matched"),
         (lambda model: Edit("z", value=model.read([SHORT, LONG], "z", [[], [1]])), "cannot be matched"),
         (lambda model: Edit("embed", at=1, value=Activations(torch.ones(1, 1, 4, 32), "embed", [0])), "its value 4"),
+        (lambda model: Edit("pattern", value=torch.ones(3)), "4 tokens, and the pattern 3 keys"),
         (lambda model: Edit("pattern", value=model.read([LONG, LONG], "pattern")), "4 tokens and the corrupt one 6"),
     ],
 )

@@ -11,7 +11,6 @@ import by_hand
 import patchlens
 from patchlens import Edit, Example, PatchlensError
 from patchlens.testing import ROWS
-from patchlens_plugins.common.decoding import decode
 from support import FAMILIES, close, family_model
 
 HEADS = list(itertools.product(range(3), range(4)))
@@ -183,7 +182,7 @@ def test_top_among_is_exact_on_a_large_vocabulary():
 def test_decoding_by_slices_equals_decoding_at_once(k):
     model = patchlens.load(patchlens.testing.tiny_model(vocab_size=9000))
     vectors, tokens = torch.randn(1500, 32, generator=torch.Generator().manual_seed(0)), torch.arange(1500) * 6
-    found, logprobs = decode(model, vectors, tokens, k=k), model.unembed(vectors).log_softmax(-1)
+    found, logprobs = model.lens(vectors, tokens, k=k), model.unembed(vectors).log_softmax(-1)
     own = logprobs[range(1500), tokens]
     assert torch.equal(found.top, logprobs.topk(k).indices)
     close(found.logprob, own, 1e-5)

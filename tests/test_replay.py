@@ -98,14 +98,14 @@ def test_the_passes_by_hand_equal_hugging_faces_own(name):
 @pytest.mark.parametrize("name", ["llama3", "gpt2"])
 def test_random_edits_at_every_site(name, seed):
     model = patchlens.load(family_model(name), replay=seed > 1)
-    model.executor.batch_tokens = [None, 7, 40][seed % 3]
+    model.budget.most_tokens = [None, 7, 40][seed % 3]
     with model.sharing():
         compare_by_hand(family_model(name), model, seed)
 
 
 def test_long_prompts_small_tiles_and_a_crowded_pool(monkeypatch):
     monkeypatch.setattr(executor, "_POOL_TOKENS", 150)
-    monkeypatch.setattr(executor, "_BLOCK_FLOATS", 2**14)
+    monkeypatch.setattr("patchlens.engine.budget._CPU_BYTES", 2**18)
     monkeypatch.setattr(attention, "_TILE_QUERIES", {"cpu": 50})
     monkeypatch.setattr(kernels, "_SMALLEST", 1)
     model = patchlens.load(family_model("llama3"))

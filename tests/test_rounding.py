@@ -79,7 +79,8 @@ def test_scores_too_large_for_float16_do_not_overflow():
         close(ours[1].values.sum(-1), torch.ones(4, 3, 1, 4))
 
 
-def test_examples_that_overflow_are_named_in_any_chunk():
+def test_examples_that_overflow_are_named_in_any_chunk(monkeypatch):
+    monkeypatch.setattr("patchlens.host.job._JOINED_TOKENS", 0)
     raw = copy.deepcopy(family_model("llama2"))
     raw.model.embed_tokens.weight.data[400] = torch.inf
     task = [Example(str(i), [5, 400 if i in (33, 35, 38) else 9, 10 + i], 3) for i in range(40)]
@@ -157,6 +158,21 @@ def test_pythia_in_half_precision():
     name, options = "EleutherAI/pythia-70m", {"params": {"positions": "last"}, "task_options": {"n": 2}}
     with pytest.raises(PatchlensError, match="In bfloat16.*would be noise"):
         patchlens.run("patching", name, "ioi", model_options={"dtype": "bfloat16", "replay": False}, **options)
+    for method in ("logit-lens", "logit-attribution", "attention"):
+        with pytest.raises(PatchlensError, match="In bfloat16.*would be noise"):
+            patchlens.run(method, name, "ioi", model_options={"dtype": "bfloat16"}, task_options={"n": 3})
+    half, full = (
+        patchlens.run(
+            "evaluate",
+            name,
+            "ioi",
+            params={"metric": "logit_diff"},
+            model_options={"dtype": dtype},
+            task_options={"n": 3},
+        )
+        for dtype in ("float16", "float32")
+    )
+    assert (half.frame()["value"] - full.frame()["value"]).abs().max() <= 2 * half.info["audit_error"]  # Two logits.
     fast, plain = (
         patchlens.run("patching", name, "ioi", model_options={"dtype": "float16", "replay": replay}, **options)
         for replay in (True, False)

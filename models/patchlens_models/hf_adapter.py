@@ -162,9 +162,22 @@ class HuggingFaceAdapter(Adapter):
                 mlp = self.parts[layer][self.family.mlp]
                 _before(hooks, mlp, lambda y: y[:, rows.to(y.device)])
                 _after(hooks, mlp, lambda y: y.new_zeros(1, *x.shape).index_copy_(1, rows.to(y.device), y))
+            if tap.can_skip_attention(layer) and "result" in self.sites:
+                hooks.enter_context(self._without_attention(layer))
             self._hook_layer(hooks, layer, tap)
             out = self.layers[layer](x[None], attention_mask=None, **given)
         return (out[0] if isinstance(out, tuple) else out)[0]  # type: ignore[no-any-return]
+
+    def _without_attention(self, layer: int) -> AbstractContextManager[None]:
+        """Only the output projection runs, on a z that the tap replaces. The checks of `result` show that to be all."""
+        assert self.family
+        parts, family, (heads, size) = self.parts[layer], self.family, self._shapes["z"]
+
+        def project(*arguments: Tensor, hidden_states: Tensor | None = None, **_: object) -> tuple[Tensor, None]:
+            x = arguments[0] if hidden_states is None else hidden_states
+            return parts[family.out](x.new_zeros(*x.shape[:-1], heads * size)), None
+
+        return overriding([(parts[family.attention], "forward", project)])
 
     def _record_rotary(self, length: int) -> list[Any]:
         """Note the rotations that the model hands each layer, by running it with layers that do nothing."""

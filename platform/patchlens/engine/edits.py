@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -64,6 +64,16 @@ class EditContext:
 Function = Callable[[Tensor, EditContext], Tensor]
 
 
+@dataclass(frozen=True)
+class Pointwise:
+    """A function of one token's activation, which gets many tokens at once: [..., *shape], in float32.
+
+    The shape is the site's, or that of one head or neuron if the edit names any.
+    """
+
+    function: Callable[[Tensor], Tensor]
+
+
 @dataclass(frozen=True, eq=False)
 class Edit:
     """Writes `value` at a site. With no layer, head or neuron it covers all of them; `units` lists (layer, index).
@@ -72,7 +82,8 @@ class Edit:
     - a number, or a tensor that broadcasts to the site's shape at one token;
     - `Activations`, which may differ by example, layer and position;
     - a list of prompts, one per example, whose own activations at the same place are written;
-    - a function of the activation ([position, ...], with the head or neuron picked out) and an `EditContext`.
+    - a `Pointwise` function;
+    - any function of the activation ([position, ...], with the head or neuron picked out) and an `EditContext`.
     """
 
     site: str
@@ -81,7 +92,7 @@ class Edit:
     neuron: int | None = None
     _: KW_ONLY
     at: At = "last"
-    value: float | Tensor | Activations | Sequence[Prompt] | Function = 0.0
+    value: float | Tensor | Activations | Sequence[Prompt] | Pointwise | Function = 0.0
     add: bool = False  # Add the value to what is there.
     units: Sequence[tuple[int, int | None]] | None = None
     only: Collection[int] | None = None  # The indices of the examples that it applies to.
@@ -89,6 +100,9 @@ class Edit:
     def __post_init__(self) -> None:
         if isinstance(self.layer, str):
             self._read_place(self.layer)
+        for name, given in (("units", self.units), ("only", self.only)):
+            if isinstance(given, Iterator):  # It is gone through more than once.
+                object.__setattr__(self, name, list(given))
         if isinstance(self.at, np.integer):
             object.__setattr__(self, "at", int(self.at))
         for name, index in (("layer", self.layer), ("head", self.head), ("neuron", self.neuron)):

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from patchlens.contracts.adapter import Adapter, Site
-from patchlens.contracts.metric import Metric
+from patchlens.contracts.metric import Metric, Output
+from patchlens.engine.budget import Budget
 from patchlens.engine.edits import Activations, At, Edit, Read, Sweep, Variant, edits_of
-from patchlens.engine.passes.lens import Lens
-from patchlens.engine.plan.compiler import compile_plan, layers_of, site_of
-from patchlens.engine.readout.generation import Generation, generate
-from patchlens.engine.readout.gradients import Trace, trace
-from patchlens.engine.readout.reading import gather
+from patchlens.engine.plan.compiler import Standing, layers_of, site_of
+from patchlens.engine.readout import reading
+from patchlens.engine.readout.call import Call
+from patchlens.engine.readout.decoding import Decoded, decode
+from patchlens.engine.readout.generation import Generation, Sampling, generate
+from patchlens.engine.readout.gradients import Gradients, Trace, gradients, trace
+from patchlens.engine.readout.reading import Block
 from patchlens.engine.readout.scoring import as_scored, likelihoods, sweep
 from patchlens.engine.scheduling.executor import Executor
 from patchlens.engine.text.encoder import Encoder
 from patchlens.engine.text.inputs import Inputs, listed
-from patchlens.engine.text.prompts import Prompt, Tokens
+from patchlens.engine.text.prompts import Prompt, Tokens, check_same_length, common_prefix
 from patchlens.engine.text.spelling import check_joins
 from patchlens.errors import PatchlensError, unknown
 
 MAX_CELLS = 50_000_000
-# A pass puts hooks on the modules, so threads take turns. The key is a module that every wrapper of a model shares.
-_turns: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
 class Model:
@@ -39,12 +40,18 @@ class Model:
     def __init__(self, adapter: Adapter, metrics: Mapping[str, Metric] | None = None) -> None:
         self.adapter, self.metrics = adapter, dict(metrics or {})
         self.seed = 0  # Of the generators that edit functions get.
-        self.encoder, self._lens = Encoder(adapter), Lens(adapter)
-        self.executor = Executor(adapter, self.unembed)
-        self._sharing, self._state = 0, object()
-        self._parameters = list(adapter.module.parameters())
-        self._hook_tables = [t for m in adapter.module.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
-        self._turn = _turns.setdefault(adapter.final_norm, threading.RLock())
+        self.encoder, self.executor = Encoder(adapter), Executor(adapter)
+        self._standing: Standing | None = None
+
+    @property
+    def _call(self) -> Call:
+        return Call(self.executor, self.seed, self._standing, partial(Output, self))
+
+    def under(self, standing: Standing | None) -> Model:
+        """The same model, with the edits that `standing` gives for any prompts made in every pass. None lifts them."""
+        edited = copy(self)
+        edited._standing = standing
+        return edited
 
     def __repr__(self) -> str:
         kind, engine = type(self.adapter.module).__name__, "replay" if self.adapter.replay_limit else "plain"
@@ -67,9 +74,9 @@ class Model:
         return self.adapter.device
 
     @property
-    def rows_at_once(self) -> int:
-        """How many vectors `unembed` should get at a time, so that their logits stay small."""
-        return self._lens.rows_at_once
+    def budget(self) -> Budget:
+        """For work of a method's own on the device: `bytes` is what one batch may hold."""
+        return self.executor.budget
 
     def site(self, name: str) -> Site:
         return site_of(self.adapter, name)
@@ -87,10 +94,10 @@ class Model:
 
     def tokenize(self, inputs: Inputs, *, answers: bool = True) -> list[Prompt]:
         """Prompts from text, examples, dicts or lists of token ids. Without `answers`, each is just as it was typed."""
-        with self._turn:
+        with self.executor.turn:
             prompts = [self._prompt(item, answers) for item in listed(inputs)]
             if guessed := [prompt for prompt in prompts if prompt._join_is_guessed]:
-                check_joins(self.encoder, guessed, lambda texts, starts: likelihoods(self, texts, starts))
+                check_joins(self.encoder, guessed, partial(likelihoods, self._call))
         return prompts
 
     def _prompt(self, item: Any, answers: bool) -> Prompt:
@@ -101,7 +108,7 @@ class Model:
 
     def as_scored(self, prompts: Inputs, metric: str | Metric) -> list[Prompt]:
         """The prompts up to the token that a metric is first read at: `contrasted`, if it compares the two answers."""
-        return as_scored(self, self.tokenize(prompts), self.metric(metric))
+        return as_scored(self._call, self.tokenize(prompts), self.metric(metric))
 
     def decode(self, tokens: Iterable[int], *, continuing: bool = False) -> str:
         """The text of some tokens. If they are `continuing` a text, no tokenizer drops their leading space."""
@@ -128,31 +135,23 @@ class Model:
         kind = "neuron" if edit.neuron is not None else "head" if edit.head is not None else site.unit or "head"
         return [replace(edit, layer=layer, units=None, **{kind: index}) for layer, index in places]  # type: ignore[arg-type]
 
-    @contextmanager
-    def sharing(self) -> Iterator[None]:
+    def sharing(self) -> AbstractContextManager[None]:
         """Within this block, text that one call computed is not computed again by the next. A run is one such block."""
-        with self._turn:
-            state = [(p.data_ptr(), p._version) for p in self._parameters], [(*h,) for h in self._hook_tables]
-            if state != self._state:  # A weight or a hook has changed.
-                self._forget()
-            self._sharing, self._state = self._sharing + 1, state
-        try:
-            yield
-        finally:
-            with self._turn:
-                self._sharing -= 1
-                if not self._sharing:
-                    self._forget()
+        return self.executor.sharing()
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Held for one call. No other thread runs the model meanwhile."""
-        with self._turn, self.sharing():
-            yield
+    def token_keys(self, prompts: Inputs) -> list[list[int]]:
+        """For each token, a number that it shares with the tokens of other prompts that have the same activations."""
+        return reading.token_keys(self._call.plan(self.tokenize(prompts)))
 
-    def _forget(self) -> None:
-        self.executor.pool = None
-        self._lens.forget()
+    def differing(self, prompts: Sequence[Prompt], others: Sequence[Prompt]) -> list[range]:
+        """For pairs of equal length: the positions from the first at which their activations can differ."""
+        edited = [self._call.plan(side).first_base_edit() for side in (prompts, others)]
+        found = []
+        for prompt, other, *first_edits in zip(prompts, others, *edited, strict=True):
+            check_same_length(prompt, other)
+            first = min(common_prefix(prompt.tokens, other.tokens), len(prompt.tokens) - 1, *first_edits)
+            found.append(range(first, len(prompt.tokens)))
+        return found
 
     def read(
         self,
@@ -186,9 +185,25 @@ class Model:
         more: Sequence[Tokens] | None = None,
     ) -> list[list[Activations]]:
         """The reads under the base edits alone, and then under each variant."""
-        plan = compile_plan(self.adapter, self.tokenize(prompts), base, variants, reads, more=more, seed=self.seed)
-        with self.in_use():
-            return gather(self.executor, plan)
+        return reading.gather(self.executor, self._call.plan(self.tokenize(prompts), base, variants, reads, more))
+
+    def stream(
+        self,
+        prompts: Inputs,
+        sites: Sequence[str],
+        at: At = "last",
+        layers: int | Sequence[int] | None = None,
+        edits: Sequence[Edit] = (),
+    ) -> Iterator[Block]:
+        """Reads of any size, in blocks that fit in memory. Each has equally many positions of some examples."""
+        reads = [Read(site, at, self.layers(site, layers)) for site in ([sites] if isinstance(sites, str) else sites)]
+        return reading.stream(self.executor, self._call.plan(self.tokenize(prompts), edits, reads=reads))
+
+    def stream_variants(
+        self, prompts: Inputs, variants: Sequence[Variant], reads: Sequence[Read], base: Sequence[Edit] = ()
+    ) -> Iterator[tuple[list[int], list[list[Activations]]]]:
+        """As many examples at a time as fit in memory, with what `read_variants` gives for them."""
+        return reading.by_examples(self.executor, self._call.plan(self.tokenize(prompts), base, variants, reads))
 
     def logits(self, prompts: Inputs, edits: Sequence[Edit] = ()) -> Tensor:
         """[example, vocabulary], at the last token."""
@@ -210,16 +225,22 @@ class Model:
         prompts, metric = self.tokenize(prompts), self.metric(metric)
         variants = [variants] if isinstance(variants, Edit) else list(variants)
         check_cells(len(prompts) * len(variants))
-        with self.in_use(), torch.no_grad():
-            values = sweep(self, prompts, edits_of(base), variants, metric)
+        with self.executor.in_use(), torch.no_grad():
+            values = sweep(self._call, prompts, edits_of(base), variants, metric)
         return Sweep(values[:, 1:], values[:, 0], prompts, variants)
+
+    def gradients(
+        self, prompts: Inputs, reads: Sequence[Read], metric: str | Metric, edits: Sequence[Edit] = ()
+    ) -> Iterator[Gradients]:
+        """Activations with the metric's gradients by them, for as many examples at a time as fit in memory."""
+        return gradients(self._call, self.tokenize(prompts), reads, self.metric(metric), edits)
 
     def trace(
         self, prompts: Inputs, sites: Sequence[str], metric: str | Metric, edits: Sequence[Edit] = ()
     ) -> Iterator[Trace]:
-        """Activations at every layer and position of some sites, with the metric's gradients, a batch at a time."""
+        """Like `gradients` at every layer and position, but from plain passes whose autograd graph is kept."""
         sites = [sites] if isinstance(sites, str) else sites
-        return trace(self, self.executor, self.tokenize(prompts), sites, self.metric(metric), edits)
+        return trace(self._call, self.tokenize(prompts), sites, self.metric(metric), edits)
 
     def generate(
         self,
@@ -233,27 +254,39 @@ class Model:
     ) -> list[Generation]:
         """Continue each prompt: greedily, or by seeded sampling. Edits may be at `prompt`, `generated` or `all`."""
         given = [item if isinstance(item, Prompt) else self.encoder.encode(item, False) for item in listed(prompts)]
-        with self.in_use():
-            return generate(self, self.executor, given, max_tokens, edits_of(edits), temperature, seed, stop)
+        end_tokens = self.adapter.end_tokens
+        if end_tokens is None:
+            end_tokens = () if self.adapter.tokenizer is None else (self.adapter.tokenizer.eos_token_id,)
+
+        def is_finished(tokens: Tokens) -> bool:
+            return tokens[-1] in end_tokens or bool(stop and stop in self.decode(tokens, continuing=True))
+
+        sampling = Sampling(max_tokens, temperature, is_finished)
+        written = generate(replace(self._call, seed=seed), given, edits_of(edits), sampling)
+        return [
+            Generation(p, tokens, self.decode(tokens, continuing=True))
+            for p, tokens in zip(given, written, strict=True)
+        ]
 
     def normalize(self, x: Tensor, like: Tensor | None = None) -> Tensor:
         """The final norm. With `like`, its linear part at the scale of that residual, so that parts add up."""
-        with self._turn:
-            return self._lens.normalize(x, like)
+        with self.executor.turn:
+            return self.executor.lens.normalize(x, like)
 
     def unembed(self, x: Tensor, tokens: Tensor | slice = slice(None), *, norm: bool = True) -> Tensor:
         """[..., d_model] to logits: all, a slice, or those of `tokens` [..., k], which broadcast against `x`."""
-        with self._turn:
-            try:
-                return self._lens.project(self.normalize(x) if norm else x, tokens)
-            finally:
-                if not self._sharing:
-                    self._lens.forget()
+        with self.executor.turn:
+            return self.executor.lens.project(self.normalize(x) if norm else x, tokens)
+
+    def lens(self, x: Tensor, tokens: Tensor, *, k: int = 1, norm: bool = True) -> Decoded:
+        """For any number of [..., d_model] vectors: the top k tokens, and the log-probability and rank of `tokens`."""
+        with self.executor.in_use():
+            return decode(self.executor.lens, x, tokens, k, norm)
 
     def top_among(self, x: Tensor, tokens: Tensor, *, norm: bool = True) -> Tensor:
         """Each [..., d_model] vector's top token if among its [..., k] tokens, else -1. Cheaper than `unembed`."""
-        with self.in_use():
-            return self._lens.top_among(self.normalize(x) if norm else x, tokens)
+        with self.executor.in_use():
+            return self.executor.lens.top_among(self.normalize(x) if norm else x, tokens)
 
 
 def check_cells(cells: int) -> None:

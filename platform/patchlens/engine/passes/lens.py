@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from patchlens.contracts.adapter import Adapter
+from patchlens.engine.budget import Budget
 from patchlens.engine.passes.kernels import linear
 
 
 class Lens:
-    def __init__(self, adapter: Adapter) -> None:
-        self.adapter = adapter
+    def __init__(self, adapter: Adapter, budget: Budget) -> None:
+        self.adapter, self.budget = adapter, budget
+        self.keeps_weight = False  # Whether to keep the unembedding in float32 from call to call.
         self._weight: Tensor | None = None
 
     def forget(self) -> None:
         self._weight = None
 
-    @property
-    def rows_at_once(self) -> int:
-        """How many vectors to unembed at a time."""
-        return max(1, (2**23 if self.adapter.device.type == "cpu" else 2**26) // self.adapter.head.out_features)
+    def unembed(self, x: Tensor) -> Tensor:
+        return self.project(self.normalize(x))
 
     def normalize(self, x: Tensor, like: Tensor | None = None) -> Tensor:
         norm = self.adapter.final_norm
@@ -46,9 +46,9 @@ class Lens:
             logits = torch.einsum("...d,...kd->...k", x, head.weight.detach()[tokens].float())
             logits = logits if bias is None else logits + bias
         else:
-            if self._weight is None:
-                self._weight = head.weight.detach().float()
-            logits = linear(x, self._weight[tokens], bias)
+            weight = head.weight.detach().float() if self._weight is None else self._weight
+            self._weight = weight if self.keeps_weight else None
+            logits = linear(x, weight[tokens], bias)
         if self.adapter.logit_scale != 1:
             logits = logits * self.adapter.logit_scale
         return (logits if cap is None else torch.tanh(logits / cap) * cap).to(self.adapter.device)
@@ -64,7 +64,7 @@ class Lens:
                 rivals = torch.cat([self.project(flat[part], slice(start, end)).amax(-1) for part in parts])
                 alive, start = alive[rivals.to(x.device) <= best[alive]], end
         top = torch.full_like(best, -1, dtype=torch.long)
-        for part in alive.split(self.rows_at_once) if len(alive) else ():
+        for part in alive.split(self.budget.logit_rows) if len(alive) else ():
             top[part] = self.project(flat[part]).argmax(-1).to(x.device)
         top = top.view(x.shape[:-1]).to(self.adapter.device)
         return top.where((top[..., None] == candidates.to(top.device)).any(-1), -1)

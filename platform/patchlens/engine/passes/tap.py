@@ -35,7 +35,10 @@ class Tap:
         self._adapter, self._stride = adapter, stride
         self._edits: dict[Key, list[Callable[[Tensor], None]]] = defaultdict(list)
         self._reads: dict[Key, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
-        self.stop_early = False
+        self._overwritten: set[Key] = set()
+        self.keeps_keys = True  # Whether later passes will attend to this one's tokens.
+        self.stop_early = False  # End the pass once everything has been read.
+        self.stop_after: Key | None = None
         self.watched: dict[Key, Tensor | None] = {}  # Activations to keep as they are, with their gradients.
 
     def wants(self, site: str, layer: int) -> bool:
@@ -44,6 +47,11 @@ class Tap:
     def changes(self, site: str, layer: int) -> bool:
         """Whether the pass must go on from what the tap returns. If not, that is the very tensor it was given."""
         return (site, layer) in self._edits or (site, layer) in self.watched
+
+    def can_skip_attention(self, layer: int) -> bool:
+        """Whether all of z is overwritten, and neither the layer's keys nor anything before z is wanted."""
+        is_wanted = any(self.wants(site, layer) for site in ("q", "k", "v", "pattern"))
+        return ("z", layer) in self._overwritten and not self.keeps_keys and not is_wanted
 
     def __call__(self, site: str, layer: int, x: Tensor) -> Tensor:
         if not self.wants(site, layer):
@@ -55,6 +63,8 @@ class Tap:
                 edit(x.view(-1, self._stride, *x.shape[-rank:]))
         if key in self.watched:
             self.watched[key] = x if x.requires_grad or not torch.is_grad_enabled() else x.requires_grad_()
+        if key == self.stop_after:
+            raise Finished
         flat = x.reshape(-1, *x.shape[-rank:]) if key in self._reads else x
         self.peek(site, layer, len(flat), lambda rows: flat[rows.to(x.device)])
         return x
@@ -93,22 +103,26 @@ class Tap:
                 targets = np.column_stack([slots[targets[:, 0]], targets[:, 1:]])
                 targets = targets[targets[:, 0] >= 0]
             for place in self._places(patch, targets, examples, table, is_base):
-                if isinstance(patch.value, Activations):
-                    self._edits[patch.site, place.layer].append(partial(write, place))
+                key = patch.site, place.layer
+                covers_all = is_base and place.is_whole and place.cells.shape[1] == self._stride
+                if covers_all and isinstance(patch.value, Activations) and not patch.add and key not in self._edits:
+                    self._overwritten.add(key)
+                if not callable(patch.value):
+                    self._edits[key].append(partial(write, place))
                 else:
                     note = None if moved is None or is_base else partial(_note, moved, variants)
-                    self._edits[patch.site, place.layer].append(partial(call, plan, place, note))
+                    self._edits[key].append(partial(call, plan, place, note))
 
     def add_comparisons(self, plan: Plan, examples: Sequence[int], table: Ints, moved: Tensor) -> None:
         """In a pass of the base run: count in `moved`, [example, variant], where a variant would write a new value."""
         for patch in plan.patches:
-            if isinstance(patch.value, Activations):
+            if not callable(patch.value):
                 for place in self._places(patch, patch.targets, examples, table, is_base=False):
                     self._edits[patch.site, place.layer].append(partial(compare, place, moved))
 
     def _places(self, patch: Patch, targets: Ints, examples: Sequence[int], table: Ints, is_base: bool) -> list[Place]:
         """The part of a patch that falls in this pass, layer by layer."""
-        if not len(targets) or not (cells := _cells(patch.positions, examples, table)).size:
+        if not len(targets) or not (cells := cells_of(patch.positions, examples, table)).size:
             return []
         is_whole = bool(targets[0, 2] == WHOLE)
         layers, starts = np.unique(targets[:, 1], return_index=True)
@@ -125,7 +139,7 @@ class Tap:
         """Copy what the plan reads into `outputs`. In `variants`, -1 is the base."""
         slots = torch.as_tensor(variants + 1).to(self._adapter.device)
         for read, output in zip(plan.reads, outputs, strict=True):
-            if (cells := _cells(read.positions, examples, table)).size:
+            if (cells := cells_of(read.positions, examples, table)).size:
                 on_device = torch.as_tensor(cells).to(output.device)
                 for i, layer in enumerate(read.layers):
                     self._reads[read.site, layer].append((output[:, :, i], on_device, slots))
@@ -135,7 +149,7 @@ def _note(moved: Tensor, variants: Any, example: int, slot: int, differs: Tensor
     moved[example, int(variants[slot])] += differs.to(moved.device)
 
 
-def _cells(positions: Positions, examples: Sequence[int], table: Ints) -> Ints:
+def cells_of(positions: Positions, examples: Sequence[int], table: Ints) -> Ints:
     """The rows (example, index from the end of its positions, row in the pass, position), for cells in the pass."""
     counts = np.array([len(positions[e]) for e in examples])
     at = np.fromiter(chain.from_iterable(positions[e] for e in examples), np.int64, counts.sum())

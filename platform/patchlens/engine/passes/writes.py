@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from patchlens.engine.edits import EditContext
+from patchlens.engine.edits import EditContext, Pointwise
 from patchlens.engine.plan.plan import WHOLE, Patch, Plan
 from patchlens.errors import PatchlensError
 
@@ -32,7 +32,7 @@ def write(place: Place, x: Tensor) -> None:
     """One indexed write for all of the patch's variants."""
     variants = slice(None) if place.is_base else place.targets[:, :1].to(x.device)
     index, new = _written(place, x, variants)
-    x[index] = new
+    x[index] = _causal(place, x, index, new, place.cells[3])
 
 
 def compare(place: Place, moved: Tensor, x: Tensor) -> None:
@@ -46,15 +46,31 @@ def compare(place: Place, moved: Tensor, x: Tensor) -> None:
 def _written(place: Place, x: Tensor, variants: Tensor | slice) -> tuple[tuple[Tensor | slice, ...], Tensor]:
     """An index into `x`, and what is to stand there."""
     patch, (examples, slots, rows, _) = place.patch, place.cells.to(x.device)
+    _, _, units = place.targets.to(x.device).T
+    index = (variants, rows) if place.is_whole else (variants, rows, units[:, None])
+    if isinstance(patch.value, Pointwise):
+        old = x[index].float()
+        return index, _result(_like(old, patch.value.function(old)), patch.add, x, index)
     value = patch.value.values[:, patch.value.layers.index(place.layer)].to(x.device)
     value = value[examples % len(value), slots % value.shape[1]]
     if patch.site == "pattern" and (value.shape[-1] > 1 or patch.value.positions):
         value = torch.nn.functional.pad(value, (0, x.shape[-1] - value.shape[-1]))
-    value, index = value.expand(-1, *x.shape[2:]), (variants, rows)
-    if not place.is_whole:
-        _, _, units = place.targets.to(x.device).T
-        value, index = value[:, units].transpose(0, 1), (*index, units[:, None])  # type: ignore[assignment]
-    return index, _result(value, patch.add, x, index)
+    value = value.expand(-1, *x.shape[2:])
+    return index, _result(value if place.is_whole else value[:, units].transpose(0, 1), patch.add, x, index)
+
+
+def _causal(place: Place, x: Tensor, index: Any, new: Tensor, positions: Tensor) -> Tensor:
+    """No edit of a pattern makes a token attend to a later one. `new` is [..., position, (head,) key]."""
+    if place.patch.site != "pattern":
+        return new
+    is_ahead = torch.arange(x.shape[-1], device=x.device) > positions.to(x.device)[:, None]
+    return torch.where(is_ahead[:, None] if place.is_whole else is_ahead, x[index], new)
+
+
+def _like(old: Tensor, new: object) -> Tensor:
+    if not isinstance(new, Tensor) or new.shape != old.shape:
+        raise PatchlensError(f"An edit's function must return a tensor of the shape {list(old.shape)}.")
+    return new.to(old.device)
 
 
 def _result(value: Tensor, add: bool, x: Tensor, index: Any) -> Tensor:
@@ -68,8 +84,7 @@ def _result(value: Tensor, add: bool, x: Tensor, index: Any) -> Tensor:
 def call(plan: Plan, place: Place, note: Callable[[int, int, Tensor], None] | None, x: Tensor) -> None:
     """Call the patch's function once per example and target. `note` hears whether each call changed anything."""
     patch, cells = place.patch, place.cells
-    # While generating, earlier tokens are not seen again, so the function gets one token at a time.
-    groups = torch.arange(cells.shape[1]) if plan.steps else cells[0]
+    groups = torch.arange(cells.shape[1]) if plan.token_by_token else cells[0]
     for group in groups.unique():
         examples, _, rows, positions = cells[:, groups == group]
         e, positions = int(examples[0]), positions.tolist()
@@ -80,9 +95,7 @@ def call(plan: Plan, place: Place, note: Callable[[int, int, Tensor], None] | No
                 index = (v, rows, *([] if unit == WHOLE else [unit]))
                 context = EditContext(plan.prompts[e], patch.site, place.layer, positions, generator_for(name))
                 old = view[index]
-                new = patch.value(old.to(torch.float32, copy=True), context)
-                if not isinstance(new, Tensor) or new.shape != old.shape:
-                    raise PatchlensError(f"An edit's function must return a tensor of the shape {list(old.shape)}.")
-                view[index] = _result(new.to(x.device), patch.add, view, index)
+                new = _like(old, patch.value(old.to(torch.float32, copy=True), context))
+                view[index] = _causal(place, view, index, _result(new, patch.add, view, index), torch.tensor(positions))
                 if note:
                     note(e, v, (view[index] != old).any())

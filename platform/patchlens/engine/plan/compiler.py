@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from patchlens.contracts.adapter import Adapter, Site
-from patchlens.engine.edits import Edit, Read, Variant, edits_of
-from patchlens.engine.plan.plan import NEVER, WHOLE, Lookup, Patch, Plan
+from patchlens.engine.edits import Activations, Edit, Read, Variant, edits_of
+from patchlens.engine.plan.plan import NEVER, WHOLE, Lookup, Patch, Plan, Source
 from patchlens.engine.plan.values import positions_of, value_of
 from patchlens.engine.text.prompts import Prompt, Tokens, check_length
 from patchlens.errors import PatchlensError, unknown
+
+# Gives the edits that stand on any prompts, whatever else is done with them.
+Standing = Callable[[Sequence[Prompt]], Sequence[Edit]]
 
 
 class _Group(NamedTuple):
@@ -36,11 +40,15 @@ def compile_plan(
     base: Variant,
     variants: Sequence[Variant],
     reads: Sequence[Read],
-    *,
     more: Sequence[Tokens] | None = None,
     seed: int = 0,
+    standing: Standing | None = None,
 ) -> Plan:
-    """`more` are tokens that follow each prompt. They move no position: `last` stays the prompt's own last token."""
+    """`more` are tokens that follow each prompt. They move no position: `last` stays the prompt's own last token.
+
+    An edit at `all` covers them too, as it would if the model had written them, unless its value is by position.
+    Standing edits come before all others. They hold in the prompts that values are taken from too.
+    """
     if not prompts:
         raise PatchlensError("There are no prompts to run.")
     tokens = [prompt.tokens + (tuple(more[i]) if more else ()) for i, prompt in enumerate(prompts)]
@@ -51,11 +59,26 @@ def compile_plan(
         for read in reads
     ]
     draws: Counter[object] = Counter()
-    base_patches, patches = (
-        [_patch(adapter, prompts, tokens, group, *parts) for group, parts in _grouped(adapter, edits, draws)]
-        for edits in ([base], variants)
-    )
-    return Plan(prompts, tokens, base_patches, patches, len(variants), lookups, seed_names(prompts, seed))
+    sources: dict[int, Plan] = {}
+
+    def compiled(edits: Sequence[Variant]) -> list[Patch]:
+        return [_patch(adapter, prompts, tokens, group, *parts) for group, parts in _grouped(adapter, edits, draws)]
+
+    def under_standing(patch: Patch) -> Patch:
+        source = patch.value
+        if not standing or not isinstance(source, Source):
+            return patch
+        if source.key not in sources:
+            sources[source.key] = compile_plan(adapter, source.run.prompts, (), (), (), more, seed, standing)
+        return replace(patch, value=replace(source, run=sources[source.key]))
+
+    first = compiled([standing(prompts)]) if standing else []
+    base_patches, patches = ([under_standing(patch) for patch in compiled(edits)] for edits in ([base], variants))
+    return Plan(prompts, tokens, [*first, *base_patches], patches, len(variants), lookups, seed_names(prompts, seed))
+
+
+def is_by_position(edit: Edit) -> bool:
+    return isinstance(edit.value, Activations) and edit.value.values.shape[2] > 1
 
 
 def seed_names(prompts: Sequence[Prompt], seed: int) -> list[str]:
@@ -130,10 +153,13 @@ def _patch(
         has = f"{site.unit}s 0 to {site.shape[0] - 1}" if site.unit else "no heads or neurons"
         raise PatchlensError(f"An edit names index {units.max()} at {edit.site}, which has {has}.")
     positions = positions_of(prompts, tokens, edit.at)
+    was_read = isinstance(edit.value, Activations) and bool(edit.value.positions)
+    if group.at == "all" and not was_read and not is_by_position(edit):
+        positions = [range(len(row)) for row in tokens]
     if edit.only is not None:
         only = _only(edit, len(prompts))
         positions = [indices if e in only else () for e, indices in enumerate(positions)]
-    value = value_of(edit, site, prompts, positions, layers, group.value)
+    value = value_of(edit, site, prompts, tokens, positions, layers, group.value)
     if edit.add and isinstance(edit.value, int | float) and edit.value == 0:
         positions = [()] * len(prompts)  # Adding nothing is no edit, so it cannot even change the rounding.
     first = np.array([min(indices, default=NEVER) for indices in positions])

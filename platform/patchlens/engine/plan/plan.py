@@ -38,9 +38,9 @@ class Lookup:
 class Source:
     """A value still to be read from other prompts."""
 
-    prompts: Sequence[Prompt]
+    run: Plan  # Those prompts, with any standing edits.
     positions: Positions
-    key: int
+    key: int  # Equal for equal lists of prompts.
 
 
 @dataclass(frozen=True)
@@ -49,27 +49,42 @@ class Patch:
 
     site: str
     positions: Positions
-    value: Any  # Activations, Source or a function.
+    value: Any  # Activations, Source, Pointwise or a function.
     add: bool
     targets: Ints
     first: Ints  # For each example, the first position at which it can change anything.
     draw: int = 0  # For a function: how many others were given before it at the same place.
+
+    @property
+    def variants(self) -> Ints:
+        return self.targets[:, 0]
+
+    @property
+    def layers(self) -> Ints:
+        return self.targets[:, 1]
 
 
 @dataclass(frozen=True)
 class Plan:
     prompts: Sequence[Prompt]
     tokens: Sequence[Tokens]
-    base: Sequence[Patch]
-    patches: Sequence[Patch]
-    n_variants: int
-    reads: Sequence[Lookup]
+    base: Sequence[Patch] = ()
+    patches: Sequence[Patch] = ()
+    n_variants: int = 0
+    reads: Sequence[Lookup] = ()
     seeds: Sequence[str] = ()  # One per example, for the generators that functions get.
-    # While generating: one key per example, under which its edited tokens are kept from step to step.
-    steps: Sequence[object] | None = None
+    token_by_token: bool = False  # While generating, earlier tokens are not seen again, so functions get one at a time.
+
+    def sites(self) -> set[str]:
+        return {patch.site for patch in (*self.base, *self.patches)} | {read.site for read in self.reads}
+
+    def reading_logits(self, adapter: Adapter, positions: Positions) -> Plan:
+        return replace(self, reads=[Lookup("resid_post", [adapter.n_layers - 1], positions)])
 
     def select(self, examples: Sequence[int], variants: range | None = None) -> Plan:
         """The same plan for some of its examples and variants."""
+
+        runs: dict[int, Plan] = {}
 
         def pick(items: Sequence[Any]) -> list[Any]:
             return [items[e] for e in examples]
@@ -77,7 +92,9 @@ class Plan:
         def narrow(patch: Patch) -> Patch:
             value = patch.value
             if isinstance(value, Source):
-                value = Source(pick(value.prompts), pick(value.positions), value.key)
+                if id(value.run) not in runs:
+                    runs[id(value.run)] = value.run.select(examples)
+                value = Source(runs[id(value.run)], pick(value.positions), value.key)
             elif isinstance(value, Activations) and len(value.values) > 1:
                 value = replace(value, values=value.values[list(examples)])
             return replace(patch, positions=pick(patch.positions), value=value, first=patch.first[list(examples)])
@@ -85,14 +102,15 @@ class Plan:
         variants = range(self.n_variants) if variants is None else variants
         patches = []
         for patch in self.patches:
-            kept = patch.targets[(patch.targets[:, 0] >= variants.start) & (patch.targets[:, 0] < variants.stop)]
+            kept = patch.targets[(patch.variants >= variants.start) & (patch.variants < variants.stop)]
             if len(kept):
                 patches.append(replace(narrow(patch), targets=kept - np.array([variants.start, 0, 0])))
         reads = [replace(read, positions=pick(read.positions)) for read in self.reads]
-        steps = self.steps and pick(self.steps)
         base = [narrow(patch) for patch in self.base]
         seeds = self.seeds and pick(self.seeds)
-        return Plan(pick(self.prompts), pick(self.tokens), base, patches, len(variants), reads, seeds, steps)
+        return Plan(
+            pick(self.prompts), pick(self.tokens), base, patches, len(variants), reads, seeds, self.token_by_token
+        )
 
     def first_base_edit(self) -> Ints:
         return _earliest(self.base, len(self.prompts))
@@ -106,9 +124,8 @@ class Plan:
             if not isinstance(source, Source) or patch.add:
                 return patch
             if source.key not in shared:
-                pairs = zip(self.prompts, source.prompts, strict=True)
-                shared[source.key] = [common_prefix(a.tokens, b.tokens) for a, b in pairs]
-            limits = np.minimum(shared[source.key], changed).tolist()
+                shared[source.key] = list(map(common_prefix, self.tokens, source.run.tokens))
+            limits = np.minimum(shared[source.key], np.minimum(changed, source.run.first_base_edit())).tolist()
             first = [
                 min((p for p, q in zip(ours, theirs, strict=True) if p != q or p >= limit), default=NEVER)
                 for ours, theirs, limit in zip(patch.positions, source.positions, limits, strict=True)
@@ -147,7 +164,7 @@ class Plan:
     def floats(self, adapter: Adapter) -> tuple[int, int]:
         """How many numbers one example needs: for the values from other prompts, and for each variant's reads."""
         sources = {id(p.value): p for p in (*self.base, *self.patches) if isinstance(p.value, Source)}.values()
-        lookups = [Lookup(p.site, np.unique(p.targets[:, 1]).tolist(), p.positions) for p in sources]
+        lookups = [Lookup(p.site, np.unique(p.layers).tolist(), p.positions) for p in sources]
         values, reads = (
             sum(len(one.layers) * one.width * prod(self.shape(adapter, one.site)) for one in group)
             for group in (lookups, self.reads)

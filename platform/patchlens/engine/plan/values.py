@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from patchlens.contracts.adapter import Site
-from patchlens.engine.edits import Activations, At, Edit
-from patchlens.engine.plan.plan import Positions, Source
+from patchlens.engine.edits import Activations, At, Edit, Pointwise
+from patchlens.engine.plan.plan import Plan, Positions, Source
 from patchlens.engine.text.prompts import Prompt, Tokens, check_same_length
 from patchlens.errors import PatchlensError
 
@@ -31,14 +31,20 @@ def positions_of(prompts: Sequence[Prompt], tokens: Sequence[Tokens], at: At) ->
 
 
 def value_of(
-    edit: Edit, site: Site, prompts: Sequence[Prompt], positions: Positions, layers: list[int], key: int
+    edit: Edit,
+    site: Site,
+    prompts: Sequence[Prompt],
+    tokens: Sequence[Tokens],
+    positions: Positions,
+    layers: list[int],
+    key: int,
 ) -> Any:
     """A function, a `Source`, or `Activations` whose last positions are the edit's, and whose keys count from 0."""
     value = edit.value
-    if callable(value):
+    if callable(value) or isinstance(value, Pointwise):
         return value
     if isinstance(value, list | tuple):
-        return _source(edit, prompts, positions, value, key)
+        return _source(edit, prompts, tokens, positions, value, key)
     activations = value if isinstance(value, Activations) else _constant(edit, site, layers)
     examples, _, _, *shape = activations.values.shape
     fits = [size in (1, wanted) for size, wanted in zip(shape, site.shape, strict=False)]
@@ -113,7 +119,7 @@ def _keys_from_zero(
     for e, (prompt, indices) in enumerate(zip(prompts, positions, strict=True)):
         if len(indices) and value.prompts:
             check_same_length(prompt, value.prompts[e % examples])
-        elif len(indices) and (width < len(prompt.tokens) if is_padded else width > len(prompt.tokens)):
+        elif len(indices) and (width < len(prompt.tokens) if is_padded else width != len(prompt.tokens)):
             raise PatchlensError(
                 f"Example {prompt.id!r} has {len(prompt.tokens)} tokens, and the pattern {width} keys."
             )
@@ -128,19 +134,30 @@ def _keys_from_zero(
     return replace(value, values=shifted, positions=labels, prompts=sources)
 
 
-def _source(edit: Edit, prompts: Sequence[Prompt], positions: Positions, others: Sequence[Any], key: int) -> Source:
+def _source(
+    edit: Edit,
+    prompts: Sequence[Prompt],
+    tokens: Sequence[Tokens],
+    positions: Positions,
+    others: Sequence[Any],
+    key: int,
+) -> Source:
     if len(others) != len(prompts) or not all(isinstance(other, Prompt) for other in others):
         raise PatchlensError(f"A list as an edit's value must hold one Prompt for each of the {len(prompts)} examples.")
-    at = edit.at if isinstance(edit.at, str | int) else positions
-    theirs = list(positions_of(others, [other.tokens for other in others], at))
+    # What follows a prompt, such as the start of its answer, follows the other one too.
+    rows = [other.tokens + row[len(p.tokens) :] for p, other, row in zip(prompts, others, tokens, strict=True)]
+    is_all = isinstance(edit.at, str) and edit.at == "all"
+    theirs = list(
+        positions if is_all else positions_of(others, rows, edit.at if isinstance(edit.at, str | int) else positions)
+    )
     for e, (prompt, other) in enumerate(zip(prompts, others, strict=True)):
         if not len(positions[e]):
             theirs[e] = ()
-        elif edit.at == "all" or edit.site == "pattern":
+        elif is_all or edit.site == "pattern":
             check_same_length(prompt, other)
         if len(theirs[e]) != len(positions[e]):
             raise PatchlensError(
                 f"Example {prompt.id!r}: {edit.at} has {len(positions[e])} tokens in one prompt and {len(theirs[e])} "
                 f"in the other. Use one token of it, such as {edit.at}[-1]."
             )
-    return Source(others, theirs, key)
+    return Source(Plan(others, rows), theirs, key)

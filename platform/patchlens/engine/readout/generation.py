@@ -1,22 +1,21 @@
-"""Generation under edits. Each step is a plan, and the pool keeps what earlier steps computed."""
+"""Generation under edits: one pass over the prompts, and then one step for each new token."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from patchlens.engine.edits import Activations, At, Edit, Read
+from patchlens.engine.edits import Edit
 from patchlens.engine.passes.writes import generator_for
-from patchlens.engine.plan.compiler import compile_plan, seed_names
-from patchlens.engine.scheduling.executor import Executor
-from patchlens.engine.text.prompts import Prompt, Tokens, check_length
+from patchlens.engine.plan.compiler import is_by_position
+from patchlens.engine.plan.plan import Plan
+from patchlens.engine.readout.call import Call
+from patchlens.engine.replay.suffixes import Prefixes, SuffixPass
+from patchlens.engine.scheduling.executor import Executor, check_each_finite
+from patchlens.engine.text.prompts import Prompt, Tokens, check_same_length
 from patchlens.errors import PatchlensError
-
-if TYPE_CHECKING:
-    from patchlens.engine.model import Model
 
 
 @dataclass(frozen=True)
@@ -26,52 +25,100 @@ class Generation:
     text: str
 
 
-def generate(
-    model: Model,
-    executor: Executor,
-    prompts: Sequence[Prompt],
-    max_tokens: int,
-    edits: Sequence[Edit],
-    temperature: float,
-    seed: int,
-    stop: str | None,
-) -> list[Generation]:
-    adapter = executor.adapter
-    if max_tokens < 0 or not temperature >= 0:
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    is_finished: Callable[[Tokens], bool]
+
+
+def generate(call: Call, prompts: Sequence[Prompt], edits: Sequence[Edit], sampling: Sampling) -> list[Tokens]:
+    if sampling.max_tokens < 0 or not sampling.temperature >= 0:
         raise PatchlensError("Neither max_tokens nor the temperature can be negative.")
-    for prompt in prompts:
-        check_length(adapter, prompt.id, len(prompt.tokens) + max_tokens - 1)
+    if not prompts or not sampling.max_tokens:
+        return [() for _ in prompts]
+    executor, budget = call.executor, call.executor.budget
+    ends = [len(prompt.tokens) + sampling.max_tokens - 1 for prompt in prompts]
+    # The edits are compiled once, for all the tokens that may come. Those are blank until they do.
+    blanks = [(0,) * (sampling.max_tokens - 1)] * len(prompts)
+    if standing := call.standing:
+        call = replace(call, standing=lambda some: _placed(standing(some), some, sampling.max_tokens - 1))
+    plan = replace(call.plan(prompts, _placed(edits, prompts, len(blanks[0])), more=blanks), token_by_token=True)
+
+    def needs(examples: Sequence[int]) -> int:
+        return budget.key_bytes(len(examples) * ends[examples[0]]) + 8 * len(examples) * call.adapter.vocabulary
+
+    longest_first = sorted(range(len(prompts)), key=lambda e: -ends[e])
+    written: list[Tokens] = [()] * len(prompts)
+    for examples, found in executor.batches(longest_first, needs, partial(_write, call, plan, sampling)):
+        for e, tokens in zip(examples, found, strict=True):
+            written[e] = tokens
+    return written
+
+
+def _placed(edits: Sequence[Edit], prompts: Sequence[Prompt], count: int) -> list[Edit]:
+    """With `prompt`, `generated` and `all` spelled out, for `count` generated tokens."""
+    placed = []
     for edit in edits:
-        by_position = isinstance(edit.value, Activations) and edit.value.values.shape[2] > 1
-        if edit.at in ("all", "generated") and (by_position or isinstance(edit.value, list | tuple)):
+        at = edit.at if isinstance(edit.at, str) else None
+        others = edit.value if isinstance(edit.value, list | tuple) else ()
+        if at in ("generated", "all") and (others or is_by_position(edit)):
             raise PatchlensError("An edit of generated tokens needs a value that does not depend on the position.")
-    generators = [generator_for(name) for name in seed_names(prompts, seed)]
-    made: list[Tokens] = [()] * len(prompts)
-    owners, going = [object() for _ in prompts], list(range(len(prompts)))
-    end_tokens = adapter.end_tokens
-    if end_tokens is None:
-        end_tokens = () if adapter.tokenizer is None else (adapter.tokenizer.eos_token_id,)
-    for _ in range(max_tokens):
-        ends = [len(prompt.tokens) + len(tokens) for prompt, tokens in zip(prompts, made, strict=True)]
-        places: dict[str, At] = {
-            "prompt": "all",
-            "all": [range(end) for end in ends],
-            "generated": [range(len(prompt.tokens), end) for prompt, end in zip(prompts, ends, strict=True)],
-        }
-        placed = [replace(e, at=places.get(e.at, e.at)) if isinstance(e.at, str) else e for e in edits]
-        read = Read("resid_post", [[end - 1] for end in ends], [adapter.n_layers - 1])
-        plan = replace(compile_plan(adapter, prompts, placed, (), [read], more=made, seed=seed), steps=owners)
-        final = torch.cat([outputs[0][:, 0, 0, 0] for _, _, outputs in executor.blocks(plan.select(going))])
-        logits = model.unembed(final).cpu()
-        for e, row, token in zip(list(going), logits, logits.numpy().argmax(-1).tolist(), strict=True):
-            if temperature:
-                # With the largest logit at 0, and in float64, no temperature is too small.
-                chances = ((row - row.max()).double() / temperature).softmax(-1).float()
-                token = int(torch.multinomial(chances, 1, generator=generators[e]))
-            made[e] += (token,)
-            if token in end_tokens or (stop and stop in model.decode(made[e], continuing=True)):
-                going.remove(e)
-        if not going:
+        if at in ("prompt", "generated", "all"):
+            for prompt, other in zip(prompts, others, strict=False):
+                check_same_length(prompt, other)
+            lengths = [len(prompt.tokens) for prompt in prompts]
+            spans = [range(n if at == "generated" else 0, n if at == "prompt" else n + count) for n in lengths]
+            edit = replace(edit, at="all" if is_by_position(edit) else spans)
+        placed.append(edit)
+    return placed
+
+
+def _write(call: Call, whole: Plan, sampling: Sampling, examples: list[int]) -> list[Tokens]:
+    """The continuations of one batch."""
+    executor, plan = call.executor, whole.select(examples)
+    generators = [generator_for(seed) for seed in plan.seeds]
+    prefixes = None
+    if executor.can_replay(plan):
+        prefixes = Prefixes([len(prompt.tokens) for prompt in plan.prompts], max(map(len, plan.tokens)))
+    written: list[Tokens] = [()] * len(examples)
+    going = list(range(len(examples)))
+    for step in range(sampling.max_tokens):
+        plan = replace(plan, tokens=[prompt.tokens + written[e] for prompt, e in zip(plan.prompts, going, strict=True)])
+        final = _decode(executor, plan, prefixes) if prefixes and step else _prefill(call, plan, prefixes)
+        chosen = _choose(executor.lens.unembed(final), sampling.temperature, [generators[e] for e in going])
+        for e, token in zip(going, chosen, strict=True):
+            written[e] += (token,)
+        unfinished = [i for i, e in enumerate(going) if not sampling.is_finished(written[e])]
+        if not unfinished:
             break
-    texts = [model.decode(tokens, continuing=True) for tokens in made]
-    return [Generation(*parts) for parts in zip(prompts, made, texts, strict=True)]
+        if len(unfinished) < len(going):
+            going, plan = [going[i] for i in unfinished], plan.select(unfinished)
+            if prefixes:
+                prefixes.keep_only(unfinished)
+    return written
+
+
+def _prefill(call: Call, plan: Plan, prefixes: Prefixes | None) -> Tensor:
+    """The final residual after all tokens so far. A model without replay takes every step this way."""
+    plan = plan.reading_logits(call.adapter, [[len(tokens) - 1] for tokens in plan.tokens])
+    return torch.cat([final[:, 0, 0, 0] for _, _, (final,) in call.executor.blocks(plan, prefixes)])
+
+
+def _decode(executor: Executor, plan: Plan, prefixes: Prefixes) -> Tensor:
+    """The final residual after the one token that each example has gained."""
+    with executor.adapter.active(), torch.no_grad():
+        final = SuffixPass(executor.adapter, plan, prefixes).run()
+    check_each_finite(plan, [final], executor.adapter.dtype)
+    return final
+
+
+def _choose(logits: Tensor, temperature: float, generators: Sequence[torch.Generator]) -> list[int]:
+    if not temperature:
+        return list((logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist())  # NumPy's is the faster.
+    # With the largest logit at 0, and in float64, no temperature is too small.
+    rows = (logits - logits.amax(-1, keepdim=True)).cpu()
+    return [
+        int(torch.multinomial((row.double() / temperature).softmax(-1).float(), 1, generator=generator))
+        for row, generator in zip(rows, generators, strict=True)
+    ]

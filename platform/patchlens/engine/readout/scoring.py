@@ -1,25 +1,21 @@
 """Metrics over the final residual: the passes that one needs, and its value from what they read."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from patchlens.contracts.metric import Metric, Output, missing
+from patchlens.contracts.metric import Metric, missing
 from patchlens.contracts.task import Example
-from patchlens.engine.edits import Edit, Read, Variant
-from patchlens.engine.plan.compiler import compile_plan
-from patchlens.engine.text.prompts import Prompt, SharedStart, Tokens, first_tokens
+from patchlens.engine.edits import Edit, Variant
+from patchlens.engine.plan.plan import Positions
+from patchlens.engine.readout.call import Call
+from patchlens.engine.readout.reading import gather
+from patchlens.engine.text.prompts import Prompt, SharedStart, Tokens
 from patchlens.errors import PatchlensError
-
-if TYPE_CHECKING:
-    from patchlens.engine.model import Model
 
 # For each position that is scored, the tokens that count as right. All but the last have one, which is then fed in.
 Steps = Sequence[Tokens]
@@ -35,7 +31,7 @@ class Scoring:
     is_real: Sequence[bool]  # False for an example that has fewer answers than others, and only fills its place.
     is_wrong: bool = False
 
-    def read(self, model: Model, prompts: Sequence[Prompt]) -> tuple[Read, list[Tokens]]:
+    def positions(self, prompts: Sequence[Prompt]) -> tuple[Positions, list[Tokens]]:
         """Where the final residual is read, and the tokens that must follow the prompts for that."""
         at, more = [], []
         for prompt, seen, steps in zip(prompts, self.prompts, self.steps, strict=True):
@@ -46,55 +42,58 @@ class Scoring:
                 )
             at.append(range(len(seen.tokens) - 1, len(seen.tokens) - 1 + len(steps)))
             more.append(seen.tokens[len(prompt.tokens) :] + tuple(token for (token,) in steps[:-1]))
-        return Read("resid_post", at, [model.n_layers - 1]), more
+        return at, more
 
-    def select(self, examples: Sequence[int]) -> Scoring:
+    def select(self, examples: Sequence[int]) -> "Scoring":
         prompts, steps = [self.prompts[e] for e in examples], [self.steps[e] for e in examples]
         return Scoring(prompts, steps, [self.is_real[e] for e in examples], self.is_wrong)
 
 
 def sweep(
-    model: Model, prompts: Sequence[Prompt], base: Sequence[Edit], variants: Sequence[Variant], metric: Metric
+    call: Call, prompts: Sequence[Prompt], base: Sequence[Edit], variants: Sequence[Variant], metric: Metric
 ) -> Tensor:
     """[example, 1 + variant]: the metric under the base edits alone, and then under each variant."""
-    scored = as_scored(model, prompts, metric)
-    if not base and not variants:  # No position has to be found in the prompts as they were given.
+    scored = as_scored(call, prompts, metric)
+    if (
+        not base and not variants and not call.standing
+    ):  # No position has to be found in the prompts as they were given.
         prompts = scored
     passes, values = scorings(scored, metric), []
     for scoring in passes:
-        read, more = scoring.read(model, prompts)
-        plan = compile_plan(model.adapter, prompts, base, variants, [read], more=more, seed=model.seed)
-        values.append(torch.zeros(len(prompts), 1 + len(variants), device=model.device))
+        at, more = scoring.positions(prompts)
+        plan = call.plan(prompts, base, variants, [call.final_read(at)], more)
+        values.append(torch.zeros(len(prompts), 1 + len(variants), device=call.adapter.device))
         if variants:  # A metric that cannot be computed should say so before the work is done.
-            score(model, scoring.select([0]), metric, plan.select([0], range(0)).outputs(model.adapter)[0][:, :, 0])
-        for examples, chosen, (final,) in model.executor.blocks(plan):
-            part = score(model, scoring.select(examples), metric, final[:, :, 0])
+            score(call, scoring.select([0]), metric, plan.select([0], range(0)).outputs(call.adapter)[0][:, :, 0])
+        for examples, chosen, (final,) in call.executor.blocks(plan):
+            part = score(call, scoring.select(examples), metric, final[:, :, 0])
             values[-1][examples.start : examples.stop, [0, *(v + 1 for v in chosen)]] = part
     return _combine(metric, passes, values)
 
 
-def likelihoods(model: Model, texts: Sequence[Tokens], starts: Sequence[int]) -> list[float]:
+def likelihoods(call: Call, texts: Sequence[Tokens], starts: Sequence[int]) -> list[float]:
     """The log-probability of each text's tokens from its start on."""
     prompts = [
         Prompt(Example("", text[:start]), text[:start], right_answers=[text[start:]])
         for text, start in zip(texts, starts, strict=True)
     ]
-    return model.score(prompts, _WHOLE_LOGPROB).tolist()
+    with call.executor.in_use(), torch.no_grad():
+        return sweep(replace(call, standing=None), prompts, (), (), _WHOLE_LOGPROB)[:, 0].tolist()
 
 
-def as_scored(model: Model, prompts: Sequence[Prompt], metric: Metric) -> list[Prompt]:
+def as_scored(call: Call, prompts: Sequence[Prompt], metric: Metric) -> list[Prompt]:
     """The prompts, `contrasted` if the metric compares the two answers. A dry run shows whether it does."""
     shifted = next((prompt for prompt in prompts if prompt.contrasted is not prompt), None)
     if shifted is None:
         return list(prompts)
-    contrasts = metric.less_wrong_answer
-    if not contrasts:
-        nothing = torch.zeros(1, 1, model.adapter.head.in_features, device=model.device)
-        try:
-            metric.compute(Output(model, [shifted], nothing, [first_tokens(shifted.right_answers)], lambda: nothing))
-        except SharedStart:
-            contrasts = True
-    return [prompt.contrasted if contrasts else prompt for prompt in prompts]
+    if metric.less_wrong_answer:  # Whole answers need nothing in common but a place to start from.
+        return [min(prompt, prompt.contrasted, key=lambda one: len(one.tokens)) for prompt in prompts]
+    nothing = torch.zeros(1, 1, call.adapter.head.in_features, device=call.adapter.device)
+    try:
+        metric.compute(call.output([shifted], nothing, [shifted.answer_tokens[:1]], lambda: nothing))
+    except SharedStart:
+        return [prompt.contrasted for prompt in prompts]
+    return list(prompts)
 
 
 def scorings(prompts: Sequence[Prompt], metric: Metric) -> list[Scoring]:
@@ -113,7 +112,7 @@ def _branches(prompt: Prompt, metric: Metric, is_wrong: bool) -> list[Steps]:
     if is_wrong and not answers:
         raise missing(prompt, "wrong_answer")
     if not is_wrong and not metric.spans_several_tokens(prompt):
-        return [[first_tokens(answers)]]
+        return [[prompt.right_tokens]]
     endings, given = defaultdict(list), set(answers)
     for answer in answers:
         if not any(answer[:end] in given for end in range(1, len(answer))):  # Else a shorter one already counts it.
@@ -136,31 +135,31 @@ def _combine(metric: Metric, passes: Sequence[Scoring], values: Sequence[Tensor]
     return right - wrong[0] if wrong else right
 
 
-def score(model: Model, scoring: Scoring, metric: Metric, final: Tensor) -> Tensor:
-    """[example, variant], from the final residual [example, variant, position, d_model] at `scoring.read`."""
+def score(call: Call, scoring: Scoring, metric: Metric, final: Tensor) -> Tensor:
+    """[example, variant], from the final residual [example, variant, position, d_model] at `scoring.positions`."""
     prompts, (examples, variants, width, _) = scoring.prompts, final.shape
 
     @cache
     def clean() -> Tensor:
         twins = [prompt.clean for prompt in prompts]
-        read, more = Scoring(twins, scoring.steps, scoring.is_real).read(model, twins)
-        return model.read_many(twins, [read], more=more)[0].values
+        at, more = Scoring(twins, scoring.steps, scoring.is_real).positions(twins)
+        plan = replace(call, standing=None).plan(twins, reads=[call.final_read(at)], more=more)
+        return gather(call.executor, plan)[0][0].values
 
     total = final.new_zeros(examples, variants)
-    step = max(1, model.rows_at_once // variants)
-    variant_step = -(-variants // -(-variants // model.rows_at_once))
+    rows = call.executor.budget.logit_rows
+    step, variant_step = max(1, rows // variants), -(-variants // -(-variants // rows))
     for back in range(-width, 0):  # Positions align at their ends.
         present = [e for e in range(examples) if len(scoring.steps[e]) >= -back]
         for start in range(0, len(present), step):
             part = present[start : start + step]
             for v in range(0, variants, variant_step):
                 residual = final[part, v : v + variant_step, back]
-                output = Output(
-                    model,
+                output = call.output(
                     [prompts[e] for e in part],
                     residual,
                     [scoring.steps[e][back] for e in part],
-                    lambda part=part, back=back: clean()[part, :, back],  # type: ignore[misc]
+                    lambda part=part, back=back: clean()[part, :, back],
                 )
                 value = metric.compute(output)
                 if value.shape != residual.shape[:2]:

@@ -19,7 +19,7 @@ _TILE_QUERIES = {"cpu": 192, "cuda": 2048}
 _CACHED_SCORES = 2**19  # Scores that fit in a processor's cache.
 
 
-def _capped(scores: Tensor, softcap: float | None) -> Tensor:
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
     return scores if softcap is None else torch.tanh(scores / softcap) * softcap
 
 
@@ -94,9 +94,7 @@ class TrieAttention:
             if edited is not None:
                 z = _mix(self._by_key(tile, edited[tile.queries]), values)
             elif softcap is None:
-                z = scaled_dot_product_attention(
-                    queries[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
-                )[0]
+                z = _fused(queries, keys, values, mask, scale)
             else:
                 z = _mix(_pattern(queries, keys, mask, scale, softcap), values)
             out[tile.queries] = z.transpose(0, 1)
@@ -126,9 +124,20 @@ class TrieAttention:
         return edited.new_zeros(*edited.shape[:2], len(tile.keys) + 1).scatter_(-1, columns, edited)[..., :-1]
 
 
+def _fused(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """All are [head, token, d_head]. With a mask, CUDA fuses attention only if there is one query head per key head."""
+    if queries.is_cpu:
+        return scaled_dot_product_attention(
+            queries[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
+        )[0]
+    folded, mask = queries.reshape(len(keys), -1, queries.shape[-1]), mask.repeat(len(queries) // len(keys), 1)
+    z = scaled_dot_product_attention(folded[None], keys[None], values[None], mask, scale=scale)
+    return z.reshape(*queries.shape[:2], -1)
+
+
 def _pattern(queries: Tensor, keys: Tensor, mask: Tensor, scale: float, softcap: float | None) -> Tensor:
     scores = (queries * scale).reshape(len(keys), -1, queries.shape[-1]) @ keys.mT
-    return _capped(scores.view(*queries.shape[:2], -1), softcap).add_(mask).softmax(-1)
+    return capped(scores.view(*queries.shape[:2], -1), softcap).add_(mask).softmax(-1)
 
 
 def _mix(pattern: Tensor, values: Tensor) -> Tensor:
@@ -168,7 +177,7 @@ class VariantAttention:
         q, k, v = by_slab(q.to(wide) * scale), by_slab(k.to(wide)), by_slab(v.to(wide))
         keys, values = (x.to(wide).view(slabs, self.width, size) for x in self.pool.read(layer, self.rows))
         values[:, -suffix:] = 0
-        own = _capped((q * k).sum(-1, keepdim=True) if suffix == 1 else q @ k.mT, softcap)
+        own = capped((q * k).sum(-1, keepdim=True) if suffix == 1 else q @ k.mT, softcap)
         own = own.add_(_causal(suffix, per_group, q.dtype, q.device)).flatten(1, 2)
         queries = q.flatten(1, 2)
 
@@ -180,7 +189,7 @@ class VariantAttention:
         hidden = hidden.repeat(groups, 1, 1)
 
         def pattern_of(scores: Tensor, own: Tensor, hidden: Tensor) -> Tensor:
-            scores = _capped(scores, softcap)
+            scores = capped(scores, softcap)
             scores[..., -suffix:] = own
             scores[..., : hidden.shape[-1]].masked_fill_(hidden, -torch.inf)
             return scores.softmax(-1)

@@ -6,6 +6,7 @@ the tokens from its first edit on, and joins the batch at the first layer that i
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from patchlens.engine.passes.tap import Tap
 from patchlens.engine.plan.plan import NEVER, Ints, Plan
 from patchlens.engine.replay.attention import TrieAttention, VariantAttention
 from patchlens.engine.replay.pool import Pool
+from patchlens.engine.replay.suffixes import Prefixes
 
 
 @dataclass(frozen=True)
@@ -39,18 +41,27 @@ class _Base:
     residuals: dict[int, Tensor]  # The pass's input to each layer at which a variant joins.
 
 
+class Keep(NamedTuple):
+    """Where to put the keys and values of all of a plan's tokens."""
+
+    prefixes: Prefixes
+    first_example: int
+
+
 class Replay:
     """Runs one plan."""
 
-    def __init__(self, adapter: Adapter, pool: Pool, plan: Plan, batch_tokens: int) -> None:
-        self.adapter, self.pool, self.plan, self.batch_tokens = adapter, pool, plan, batch_tokens
+    def __init__(self, adapter: Adapter, pool: Pool, plan: Plan, batch_tokens: int, keep: Keep | None) -> None:
+        self.adapter, self.pool, self.plan, self.batch_tokens, self.keep = adapter, pool, plan, batch_tokens, keep
         self.outputs = plan.outputs(adapter)
         self.keys = max(map(len, plan.tokens))
         self.top = max((layer for read in plan.reads for layer in read.layers), default=0)
         # A function sees all of its positions at once, so no pass may hold only some of them.
-        functions = [p for p in (*plan.base, *plan.patches) if callable(p.value) and not plan.steps]
+        functions = [p for p in (*plan.base, *plan.patches) if callable(p.value) and not plan.token_by_token]
         needed = [read.positions for read in plan.reads] + [patch.positions for patch in functions]
         self.ends = np.array([max(max(at, default=-1) for at in own) + 1 for own in zip(*needed, strict=True)])
+        if keep:
+            self.ends = np.array([len(tokens) for tokens in plan.tokens])
         self.private_from = plan.first_base_edit()
         self.jobs = self._jobs()
         # In half precision, other kernels would give a variant an effect even if its edits changed nothing.
@@ -60,14 +71,16 @@ class Replay:
 
     def run(self) -> list[Tensor]:
         for examples, paths, needed in self._batches():
-            base = self._run_base(examples, paths, needed)
-            for output in self.outputs if self.plan.n_variants else ():
-                output[examples[0] : examples[-1] + 1, 1:] = output[examples[0] : examples[-1] + 1, :1]
-            for job in self.jobs:
-                self._run_job(job, base)
-            if not self.plan.steps:
-                private = [path[self.private_from[e] :] for e, path in zip(examples, paths, strict=True)]
-                self.pool.release(np.concatenate(private).tolist())
+            if needed:
+                base = self._run_base(examples, paths, needed)
+                for output in self.outputs if self.plan.n_variants else ():
+                    output[examples[0] : examples[-1] + 1, 1:] = output[examples[0] : examples[-1] + 1, :1]
+                for job in self.jobs:
+                    self._run_job(job, base)
+            if self.keep:
+                self.keep.prefixes.copy_from(self.pool, [self.keep.first_example + e for e in examples], paths)
+            private = [path[self.private_from[e] :] for e, path in zip(examples, paths, strict=True)]
+            self.pool.release(np.concatenate(private).tolist())
         for output in self.outputs if self.moved is not None else ():
             has_moved = self.moved.bool().view(*self.moved.shape, *[1] * (output.ndim - 2))  # type: ignore[union-attr]
             output[:, 1:] = output[:, 1:].where(has_moved, output[:, :1])
@@ -78,7 +91,7 @@ class Replay:
         joins = np.full(plan.n_variants, NEVER)
         starts = np.full((plan.n_variants, len(plan.prompts)), NEVER)
         for patch in plan.patches:
-            variants, layers, _ = patch.targets[patch.targets[:, 1] <= self.top].T
+            variants, layers, _ = patch.targets[patch.layers <= self.top].T
             np.minimum.at(joins, variants, layers - (patch.site == "embed"))
             variants = np.unique(variants)
             starts[variants] = np.minimum(starts[variants], patch.first)
@@ -104,8 +117,7 @@ class Replay:
             while e < count and len(needed) < self.batch_tokens:
                 if examples and len(held) + self.ends[e] > self.pool.capacity:
                     break
-                owner = self.plan.steps[e] if self.plan.steps else object()
-                path = self.pool.path(self.plan.tokens[e][: self.ends[e]], self.private_from[e], owner)
+                path = self.pool.path(self.plan.tokens[e][: self.ends[e]], self.private_from[e])
                 wanted = self.pool.depth[path] <= self.top
                 wanted[starts[e] :] = True
                 for read in self.plan.reads:
@@ -116,8 +128,7 @@ class Replay:
                 examples.append(e)
                 paths.append(path)
                 e += 1
-            if needed:
-                yield examples, paths, needed
+            yield examples, paths, needed
 
     def _run_base(self, examples: list[int], ragged: list[Ints], needed: dict[int, tuple[int, int]]) -> _Base:
         plan, device = self.plan, self.adapter.device
@@ -172,6 +183,7 @@ class Replay:
         np.put_along_axis(table, at, np.arange(stride).reshape(at.shape), 1)
 
         tap = Tap(self.adapter, stride)
+        tap.keeps_keys = False
         tap.add_edits(plan, examples, table, variants, self.moved)
         tap.add_reads(plan, examples, table, self.outputs, variants)
         attend = VariantAttention(self.pool, tap, base.paths[group], ends, suffix, device, self.keys)

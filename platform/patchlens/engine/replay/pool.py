@@ -24,15 +24,19 @@ class Pool:
     def capacity(self) -> int:
         return len(self.depth)
 
+    @property
+    def layers(self) -> list[int]:
+        return list(self._layers)
+
     def begin(self) -> None:
         """Start a batch. Its rows are safe until the next one starts."""
         self._clock += 1
 
-    def path(self, tokens: Sequence[int], private_from: int, owner: object) -> Ints:
-        """The row of each token. From `private_from` on, rows belong to `owner` alone."""
-        path, row = [], -1
-        for position, token in enumerate(tokens):
-            row = self._rows.get((row, token, owner if position >= private_from else None), -1)
+    def path(self, tokens: Sequence[int], private_from: int) -> Ints:
+        """The row of each token. From `private_from` on, rows belong to this path alone."""
+        path, row, owner = [], -1, object()
+        for token in tokens[:private_from]:
+            row = self._rows.get((row, token, None), -1)
             if row < 0:
                 break
             path.append(row)

@@ -20,6 +20,7 @@ _AGREEMENT = 1e-4  # Below this, two passes agree. Above it, only wider arithmet
 _NOISE_MULTIPLE = 10  # Replay may lie this many times as far from the truth as the plain pass, since noise varies.
 _LEAST_NOISE = 0.02  # One cell can round luckily, so no less than this is allowed for.
 _MOST_NOISE = 0.25  # Past this, on average, rounding and not the model decides the results.
+_NOISE_PROMPTS, _NOISE_TOKENS = 16, 1024  # The most on which the noise of half precision is measured.
 _LIKELY_TOKENS = 256  # Results are about these. The logits of tokens that never occur can lie thousands lower.
 _LAST_POSITIONS = 8  # The logits of no more positions than these are compared.
 
@@ -43,9 +44,9 @@ class _Cell:
 class _Gauge:
     """Measures one read of one cell: as activations or, with `unembed`, as the likely tokens' centred logits."""
 
-    def __init__(self, cell: _Cell, number: int, unembed: Callable[[Tensor], Tensor] | None) -> None:
-        self._number, self._unembed, self._read = number, unembed, cell.plan.reads[number]
-        self._keys = len(cell.plan.tokens[0]) if self._read.site == "pattern" else None
+    def __init__(self, plan: Plan, number: int, unembed: Callable[[Tensor], Tensor] | None) -> None:
+        self._number, self._unembed, self._read = number, unembed, plan.reads[number]
+        self._keys = len(plan.tokens[0]) if self._read.site == "pattern" else None
         self._likely: Tensor | None = None
 
     def __call__(self, outputs: Sequence[Tensor]) -> Tensor:
@@ -71,12 +72,12 @@ class Audit:
         self.adapter, self._unembed, self._rerun = adapter, unembed, rerun
         self._due: set[tuple[bool, bool]] = set()
         self._errors: dict[bool, float] = {}
-        self._noises: list[float] = []
+        self._noise_is_due = False
         self._is_first = False
 
     def start(self) -> None:
         self._due = {(variants, logits) for variants in (False, True) for logits in (False, True)}
-        self._errors, self._noises, self._is_first = {}, [], True
+        self._errors, self._is_first, self._noise_is_due = {}, True, is_half(self.adapter.dtype)
 
     @property
     def error(self) -> float | None:
@@ -86,16 +87,22 @@ class Audit:
     def would_repeat(self, plan: Plan) -> bool:
         """Whether a run begins with one pass over one prompt. Its audit would be all of it, so replay can be spared."""
         is_first, self._is_first = self._is_first, False
-        return is_first and len(plan.prompts) == 1 and not plan.n_variants and not plan.steps
+        return is_first and len(plan.prompts) == 1 and not plan.n_variants
 
     def check(self, plan: Plan, examples: range, variants: range, outputs: Sequence[Tensor], replay: bool) -> None:
+        """Look at a block of a plan, if anything is due."""
+        if replay:
+            self._check_replay(plan, examples, variants, outputs)
+        if self._noise_is_due:
+            self._noise_is_due = False
+            self._measure_noise(plan)
+
+    def _check_replay(self, plan: Plan, examples: range, variants: range, outputs: Sequence[Tensor]) -> None:
         """Recompute the first example's variant that changed most, and the last example's middle one."""
         last = self.adapter.n_layers - 1
         are_logits = [read.site == "resid_post" and list(read.layers) == [last] for read in plan.reads]
         kind = bool(variants), any(are_logits)
         if kind not in self._due or not outputs or not outputs[0].numel():
-            return
-        if not replay and not is_half(self.adapter.dtype):
             return
         self._due -= {kind, (False, any(are_logits))}  # A variant stands on the base run.
         slots = {len(examples) - 1: len(variants) // 2 + 1 if variants else 0}
@@ -106,30 +113,35 @@ class Audit:
             cell = _Cell(one, self._rerun)
             for number, (read, is_logits) in enumerate(zip(one.reads, are_logits, strict=True)):
                 if read.width:
-                    gauge = _Gauge(cell, number, self._unembed if is_logits else None)
-                    error = self._judge(cell, gauge, gauge([output[e, slot] for output in outputs]), replay)
+                    gauge = _Gauge(one, number, self._unembed if is_logits else None)
+                    error = self._judge(cell, gauge, gauge([output[e, slot] for output in outputs]))
                     self._errors[is_logits] = max(error, self._errors.get(is_logits, 0.0))
-        if is_half(self.adapter.dtype) and self._noises and not fmean(self._noises) <= _MOST_NOISE:
-            raise PatchlensError(
-                f"In {_name(self.adapter.dtype)}, rounding moves this model's "
-                f"{'logits' if True in self._errors else 'activations'} by up to {self.error:.3g}, so its results "
-                "would be noise. Use -M dtype=float32."
-            )
 
-    def _judge(self, cell: _Cell, gauge: _Gauge, ours: Tensor, replay: bool) -> float:
-        """Refuse a wrong replay, and note the rounding noise. Returns the largest error."""
-        dtype = self.adapter.dtype
-        wider = wider_than(dtype, self.adapter.device)
-        plain = gauge(cell.again(False, None)) if replay else ours
-        agrees = gauge.distance(ours, plain) <= _AGREEMENT
-        truth = gauge(cell.again(False, wider[0])) if wider and (is_half(dtype) or not agrees) else plain
-        noise = gauge.distance(plain, truth)
-        if not agrees:
-            if not gauge.distance(ours, truth) <= max(_NOISE_MULTIPLE * noise, _LEAST_NOISE):
-                raise _failure(ours, plain, f"while rounding moves them by {_largest(plain, truth):.3g}")
-            _check_widely(cell, gauge, wider)
-        self._noises.append(noise)
+    def _judge(self, cell: _Cell, gauge: _Gauge, ours: Tensor) -> float:
+        """Refuse a wrong replay. Returns the largest error."""
+        wider, plain = wider_than(self.adapter.dtype, self.adapter.device), gauge(cell.again(False, None))
+        if gauge.distance(ours, plain) <= _AGREEMENT:
+            return _largest(ours, plain)
+        truth = gauge(cell.again(False, wider[0])) if wider else plain
+        if not gauge.distance(ours, truth) <= max(_NOISE_MULTIPLE * gauge.distance(plain, truth), _LEAST_NOISE):
+            raise _failure(ours, plain, f"while rounding moves them by {_largest(plain, truth):.3g}")
+        _check_widely(cell, gauge, wider)
         return _largest(ours, truth)
+
+    def _measure_noise(self, plan: Plan) -> None:
+        """In half precision: how far rounding moves the unedited model's logits, whatever the run reads."""
+        distinct = list(dict(zip(plan.tokens, plan.prompts, strict=True)).items())
+        count = max(1, min(_NOISE_PROMPTS, _NOISE_TOKENS // max(map(len, plan.tokens))))
+        tokens, prompts = zip(*distinct[:: -(-len(distinct) // count)], strict=True)
+        sample = Plan(prompts, tokens).reading_logits(self.adapter, [[len(row) - 1] for row in tokens])
+        gauge = _Gauge(sample, 0, self._unembed)
+        truth, rounded = (gauge([self._rerun(sample, False, dtype)[0][:, 0, 0]]) for dtype in (torch.float32, None))
+        self._errors[True] = max(_largest(rounded, truth), self._errors.get(True, 0.0))
+        if not fmean(map(gauge.distance, rounded, truth)) <= _MOST_NOISE:
+            raise PatchlensError(
+                f"In {_name(self.adapter.dtype)}, rounding moves this model's logits by up to {self.error:.3g}, so "
+                "its results would be noise. Use -M dtype=float32."
+            )
 
 
 def _check_widely(cell: _Cell, gauge: _Gauge, dtypes: Sequence[torch.dtype]) -> None:

@@ -74,7 +74,19 @@ class Encoder:
         if spans is None:
             spans = moved(example.spans, example.prompt, example.corrupt_prompt)
         corrupt = self._side(replace(example, prompt=example.corrupt_prompt, spans=spans, completion=None))
-        return replace(corrupt, example=clean.example, _clean=clean, _join_is_guessed=False)
+        # Both runs are scored on the very same tokens, even where the corrupt prompt alone would be joined otherwise.
+        shared = min((common_prefix(clean.tokens, text) for text in clean._wrong_texts), default=0)
+        stem = corrupt.tokens[: len(corrupt.tokens) - (len(clean.tokens) - shared)]
+        return replace(
+            clean,
+            tokens=corrupt.tokens,
+            spans=corrupt.spans,
+            completion_tokens=(),
+            _wrong_texts=[stem + text[shared:] for text in clean._wrong_texts],
+            _clean=clean,
+            _make_corrupt=None,
+            _join_is_guessed=False,
+        )
 
     def _swapped(self, clean: Prompt) -> Prompt:
         chosen = None
@@ -116,11 +128,17 @@ class Encoder:
                 list(dict.fromkeys((head + tail)[len(tokens) :] for head, tail in right)),
                 next(((head + tail)[len(tokens) :] for head, tail in completions), ()),
                 list(dict.fromkeys(head + tail for head, tail in wrong)),
+                _bare_spaces=self._bare_spaces([head[len(tokens) :] + tail for head, tail in right + wrong], tokens),
                 _join_is_guessed=bool(_guessed(example, text)),
             )
             self._check_ids(prompt, [tail for _, tail in right + wrong])
         check_length(self.adapter, example.id, len(tokens))
         return prompt
+
+    def _bare_spaces(self, answers: Sequence[Tokens], prompt: Tokens) -> set[int]:
+        """Those that more tokens follow. The prompt's last token is one of the answer's once they are contrasted."""
+        candidates = {prompt[-1], *(token for answer in answers for token in answer[:-1])} if answers else ()
+        return {t for t in candidates if self.adapter.tokenizer and not self.vocabulary.token_text(t).strip(" ")}
 
     def _text(self, example: Example) -> tuple[str, int]:
         """The text that the model is to see, and where the user's own starts in it. Ids have one if an answer does."""

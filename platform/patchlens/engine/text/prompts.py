@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -33,6 +33,7 @@ class Prompt:
     completion_tokens: Tokens = ()
     # Each wrong answer together with its prompt, whose white space the tokenizer may divide in another way.
     _wrong_texts: Sequence[Tokens] = field(default=(), repr=False)
+    _bare_spaces: Collection[int] = field(default=(), repr=False)  # Among the answers' tokens.
     _clean: Prompt | None = field(default=None, repr=False)
     _make_corrupt: Callable[[], Prompt] | None = field(default=None, repr=False)
     _join_is_guessed: bool = field(default=False, repr=False)  # Until the model has been asked about it.
@@ -49,7 +50,7 @@ class Prompt:
     @property
     def answer(self) -> int | None:
         """The answer's first token."""
-        return self.only_token(first_tokens(self.right_answers), "answer")
+        return self.only_token(self.right_tokens, "answer")
 
     @property
     def wrong_answer(self) -> int | None:
@@ -57,29 +58,51 @@ class Prompt:
         return self.only_token(self.wrong_tokens, "wrong_answer")
 
     @property
+    def right_tokens(self) -> Tokens:
+        """The distinct tokens with which the right answers begin."""
+        return self._first_tokens(self.right_answers)
+
+    @property
     def wrong_answers(self) -> Sequence[Tokens]:
         """The tokens of each wrong answer, which follow `tokens`."""
-        if self.contrasted is not self:
-            raise SharedStart(
-                f"Example {self.id!r}: its answer and wrong answer do not part at the end of the prompt. "
-                "Contrast them on `prompt.contrasted`."
-            )
         if not self._wrong_texts and self.example.swaps and self._make_corrupt:
             return self.corrupt.wrong_answers
+        if any(text[: len(self.tokens)] != self.tokens for text in self._wrong_texts):
+            raise self._shared_start()
         return [text[len(self.tokens) :] for text in self._wrong_texts]
 
     @property
     def wrong_tokens(self) -> Tokens:
         """The first token of each wrong answer. None of them begins a right one."""
-        wrong = first_tokens(self.wrong_answers)
-        are_equal = set(self.wrong_answers) == set(self.right_answers)
-        if set(wrong) & set(first_tokens(self.right_answers)) and not are_equal:
+        if self.contrasted is not self:
+            raise self._shared_start()
+        wrong = self._first_tokens(self.wrong_answers)
+        if set(wrong) & set(self.right_tokens) and set(self.wrong_answers) != set(self.right_answers):
             raise PatchlensError(
                 f"Example {self.id!r}: no single token tells {self.example.answer!r} from "
                 f"{self.example.wrong_answer!r}, as when one is the start of the other. "
                 "Use the metric `logprob_diff_whole`, or add what follows each, such as a full stop."
             )
         return wrong
+
+    def up_to_visible(self, answer: Tokens) -> Tokens:
+        """An answer up to its first token that is more than a bare space."""
+        return answer[: 1 + next((i for i, token in enumerate(answer) if token not in self._bare_spaces), 0)]
+
+    def _first_tokens(self, answers: Sequence[Tokens]) -> Tokens:
+        if any(len(self.up_to_visible(answer)) > 1 for answer in answers):
+            raise PatchlensError(
+                f"Example {self.id!r}: only some of its answers start with a token that is a bare space, as numbers "
+                "often do, and that token says nothing about them. Use `accuracy`, `logprob_whole` or "
+                "`logprob_diff_whole`, or answers of one kind."
+            )
+        return tuple(dict.fromkeys(answer[0] for answer in answers))
+
+    def _shared_start(self) -> SharedStart:
+        return SharedStart(
+            f"Example {self.id!r}: its answer and wrong answer do not part at the end of the prompt. "
+            "Contrast them on `prompt.contrasted`."
+        )
 
     def only_token(self, tokens: Tokens, what: str) -> int | None:
         if len(tokens) > 1:
@@ -131,16 +154,11 @@ class Prompt:
         if at in self.spans:
             return self.spans[str(at)]
         if not (match := re.fullmatch(r"(-?\d+)|(.+)\[(-?\d+)\]", str(at))):
-            raise unknown(f"position in example {self.id!r}", at, ["last", "all", *self.spans])
+            raise PatchlensError(f"Example {self.id!r}: {unknown('position', at, ['last', 'all', *self.spans])}")
         span, index = (whole, int(match[1])) if match[1] else (self.positions(match[2]), int(match[3]))
         if not -len(span) <= index < len(span):
             raise PatchlensError(f"Example {self.id!r} has no position {at}: there are {len(span)} tokens.")
         return (span[index],)
-
-
-def first_tokens(answers: Iterable[Tokens]) -> Tokens:
-    """The distinct tokens with which some answers begin."""
-    return tuple(dict.fromkeys(answer[0] for answer in answers))
 
 
 def check_length(adapter: Adapter, example_id: str, length: int) -> None:
