@@ -6,6 +6,8 @@ Each name is imported when first used, so that querying results does not load to
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+import patchlens.contracts.sources  # noqa: F401 - It notes the helpers that are imported from here on.
+
 if TYPE_CHECKING:
     from patchlens.contracts.adapter import Adapter, Attend, Family, ModelSource, Site, standard_sites
     from patchlens.contracts.address import Address, Component
@@ -15,16 +17,18 @@ if TYPE_CHECKING:
     from patchlens.contracts.metric import Metric, Output
     from patchlens.contracts.options import Listed, Resolved, option, required
     from patchlens.contracts.rows import Row, Saved, View
+    from patchlens.contracts.standing import StandingEdit
     from patchlens.contracts.study import Finding, Report, Section, Study, Verdict
     from patchlens.contracts.task import Example, Span, Task
     from patchlens.engine.checks.checks import verify
-    from patchlens.engine.edits import Activations, Edit, EditContext, Read, Sweep, example_ids
+    from patchlens.engine.edits import Activations, Edit, EditContext, Pointwise, Read, Sweep, example_ids
     from patchlens.engine.model import Model, check_cells
     from patchlens.engine.passes.kernels import linear
     from patchlens.engine.passes.plain import grouped
     from patchlens.engine.passes.precision import attention_dtype
     from patchlens.engine.passes.tap import Tap
-    from patchlens.engine.readout.gradients import Trace
+    from patchlens.engine.readout.decoding import Decoded
+    from patchlens.engine.readout.gradients import Gradients, Trace
     from patchlens.engine.text.prompts import Prompt, check_same_length
     from patchlens.errors import PatchlensError
     from patchlens.host.api import delete, export, label, load, merge, run, runs, show, sql, study, train
@@ -43,11 +47,13 @@ _MODULES = {
     "contracts.metric": "Metric Output",
     "contracts.options": "Listed Resolved option required",
     "contracts.rows": "Row Saved View",
+    "contracts.standing": "StandingEdit",
     "contracts.study": "Finding Report Section Study Verdict",
     "contracts.task": "Example Span Task",
     "engine.checks.checks": "verify",
-    "engine.edits": "Activations Edit EditContext Read Sweep example_ids",
-    "engine.readout.gradients": "Trace",
+    "engine.edits": "Activations Edit EditContext Pointwise Read Sweep example_ids",
+    "engine.readout.decoding": "Decoded",
+    "engine.readout.gradients": "Gradients Trace",
     "engine.passes.kernels": "linear",
     "engine.model": "Model check_cells",
     "engine.passes.plain": "grouped",
@@ -64,13 +70,14 @@ _MODULES = {
 }
 # fmt: off
 __all__ = [
-    "Activations", "Adapter", "Address", "Attend", "Component", "Components", "Context", "Edit", "EditContext",
-    "Example", "Family", "Finding", "Lab", "Listed", "Method", "Metric", "Model", "ModelSource", "OtherTask",
-    "Output", "PatchlensError", "Prompt", "Read", "Records", "Registry", "Report", "Resolved", "Results", "Row",
-    "Run", "Saved", "SavedTensor", "Section", "Site", "Span", "Study", "Sweep", "Tap", "Task", "Trace", "Trainer",
-    "Verdict", "View", "cache_folder", "check_cells", "check_same_length", "delete", "digest_files", "example_ids",
-    "export", "grouped", "hookimpl", "label", "linear", "load", "merge", "option", "progress", "required", "run",
-    "runs", "show", "sql", "standard_sites", "study", "train", "verify", "attention_dtype",
+    "Activations", "Adapter", "Address", "Attend", "Component", "Components", "Context", "Decoded", "Edit",
+    "EditContext", "Example", "Family", "Finding", "Gradients", "Lab", "Listed", "Method", "Metric", "Model",
+    "ModelSource", "OtherTask", "Output", "PatchlensError", "Pointwise", "Prompt", "Read", "Records", "Registry",
+    "Report", "Resolved", "Results", "Row", "Run", "Saved", "SavedTensor", "Section", "Site", "Span", "StandingEdit",
+    "Study", "Sweep", "Tap", "Task", "Trace", "Trainer", "Verdict", "View", "attention_dtype", "cache_folder",
+    "check_cells", "check_same_length", "delete", "digest_files", "example_ids", "export", "grouped", "hookimpl",
+    "label", "linear", "load", "merge", "option", "progress", "required", "run", "runs", "show", "sql",
+    "standard_sites", "study", "train", "verify",
 ]
 # fmt: on
 

@@ -1,12 +1,13 @@
 """Built-in methods, metrics and studies."""
 
-from patchlens import Method, Metric, Study, hookimpl
+from patchlens import Method, Metric, StandingEdit, Study, hookimpl
 from patchlens_plugins.circuits.attribution import Attribution
 from patchlens_plugins.circuits.faithfulness import Faithfulness
 from patchlens_plugins.circuits.flow import Flow
 from patchlens_plugins.circuits.path_patching import PathPatching
 from patchlens_plugins.interventions.ablation import Ablation
 from patchlens_plugins.interventions.patching import Patching
+from patchlens_plugins.interventions.standing import STANDING_EDITS
 from patchlens_plugins.learned.probing import Probing
 from patchlens_plugins.metrics import METRICS
 from patchlens_plugins.readings.attention import Attention
@@ -26,6 +27,11 @@ def patchlens_methods() -> list[type[Method]]:
     causal = [Patching, Ablation, PathPatching, Attribution, Faithfulness]
     reading = [LogitLens, LogitAttribution, Attention, Flow, Probing]
     return [Evaluate, Generate, *causal, *reading, Spectrum, Histogram]  # type: ignore[list-item]
+
+
+@hookimpl
+def patchlens_edits() -> list[type[StandingEdit]]:
+    return STANDING_EDITS
 
 
 @hookimpl

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from patchlens import Family, Method, Metric, ModelSource, Run, Study, Task, Trainer
+    from patchlens import Family, Method, Metric, ModelSource, Run, StandingEdit, Study, Task, Trainer
 
 API_VERSION = 1
 hookimpl = pluggy.HookimplMarker("patchlens")
@@ -33,6 +33,11 @@ def patchlens_tasks() -> Iterable[type[Task]] | None:
 @_hookspec
 def patchlens_methods() -> Iterable[type[Method]] | None:
     """Return method classes."""
+
+
+@_hookspec
+def patchlens_edits() -> Iterable[type[StandingEdit]] | None:
+    """Return kinds of standing edit."""
 
 
 @_hookspec

@@ -6,12 +6,13 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from pydantic import PrivateAttr
 
 from patchlens.contracts.options import Plugin, option
 from patchlens.contracts.rows import Row, Rows, Saved, View
+from patchlens.contracts.standing import StandingEdit, StandingEdits
 from patchlens.contracts.task import Example, Task
 
 if TYPE_CHECKING:
@@ -33,6 +34,12 @@ class Context:
     examples: Sequence[Example]
     sql: Callable[[str], pl.DataFrame]  # A read-only query, with $run for this run's id. Views hide it until it ends.
     tensor: Callable[[str], torch.Tensor]  # A tensor that this run has saved.
+    tokenize: Callable[[Sequence[Example]], list[Prompt]]  # Any examples, as the method's `run` would get them.
+
+
+class Prepared(NamedTuple):
+    standing: Sequence[StandingEdit] = ()  # Each with what its own `prepare` returned.
+    own: Any = None
 
 
 class Producer(Plugin):
@@ -56,17 +63,23 @@ class Method(Producer):
 
     needs_model: ClassVar[bool] = True
     needs_task: ClassVar[bool] = True
+    joins_chunks: ClassVar[bool] = False  # Whether `run` may get several short chunks at once, which is faster.
 
     correct_only: bool = option(False, "Use only the examples whose answer greedy decoding gives.")
     skip_unequal: bool = option(False, "Leave out the pairs whose two prompts differ in length, and count them.")
+    edits: StandingEdits = option((), "Edits that stand throughout, as in `zero 9.6; scale mlp_out:3 by=2 at=all`.")
     seed: int = option(0, "Seed of any random choice.", ge=0, lt=2**63)
 
-    _prepared: Any = PrivateAttr(None)
+    _prepared: Prepared = PrivateAttr(Prepared())
 
     @property
     def prepared(self) -> Any:
         """What `prepare` returned."""
-        return self._prepared
+        return self._prepared.own
+
+    def standing_edits(self) -> Sequence[StandingEdit]:
+        """Those that the model has in every step. By default, the option `edits`."""
+        return self.edits
 
     def prompts_for(self, model: Model, examples: Iterable[Example | Prompt]) -> list[Prompt]:
         """The prompts that `run` gets. With an option `metric`, each ends where that metric is read."""

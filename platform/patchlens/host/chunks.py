@@ -79,7 +79,7 @@ def compute(method: Method, model: Model | None, examples: Sequence[Example | Pr
 def _usable(method: Method, model: Model, examples: Sequence[Example | Prompt]) -> list[Prompt]:
     if method.correct_only and examples:
         prompts = model.tokenize(examples)
-        right = model.score(prompts, "accuracy").tolist()
+        right = model.under(None).score(prompts, "accuracy").tolist()
         examples = [prompt for prompt, is_right in zip(prompts, right, strict=True) if is_right]
     prompts = method.prompts_for(model, examples)
     return [prompt for prompt in prompts if is_equal_pair(prompt)] if method.skip_unequal else prompts

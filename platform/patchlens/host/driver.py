@@ -37,9 +37,9 @@ def run_method(
         method._prepared = job.prepare(examples, ask)
         todo = {number: part for number, part in enumerate(parts) if number not in recorder.done}
         with progress(method.name, len(examples), len(examples) - sum(map(len, todo.values()))) as advance:
-            for number, outcome in job.compute(todo):
-                recorder.commit(outcome, number)
-                advance(len(parts[number]))
+            for numbers, outcome in job.compute(todo):
+                recorder.commit(outcome, numbers)
+                advance(sum(len(parts[number]) for number in numbers))
         recorder.finish(job.finish(examples, ask))
 
 
@@ -51,6 +51,6 @@ def run_trainer(trainer: Trainer, task: Task, folder: Path, device: str, attempt
             outcome = chunks.collect(trainer, results)
             outcome.seconds, started = time.perf_counter() - started, time.perf_counter()
             if stage not in recorder.done:
-                recorder.commit(outcome, stage)
+                recorder.commit(outcome, [stage])
             advance(1)
         recorder.finish(chunks.Outcome())

@@ -10,6 +10,7 @@ from patchlens.contracts.adapter import Family
 from patchlens.contracts.method import Method
 from patchlens.contracts.metric import Metric
 from patchlens.contracts.options import Plugin
+from patchlens.contracts.standing import StandingEdit
 from patchlens.contracts.task import Example, Task
 from patchlens.host.identity import Unknowable, modules
 from patchlens.host.identity.code import Code
@@ -101,6 +102,9 @@ class _Identity:
             if isinstance(value, Task):
                 described.append((name, value, _examples(value)))
                 continue
+            if name == "edits" and isinstance(plugin, Method):  # Plugins in their own right.
+                described.append((name, value))
+                continue
             is_read = any(read.option == name for _, read in code.reads)
             files_before = code.files_found
             described.append((name, code.describe_option(value, names_files=bool if is_read else _has_a_word)))
@@ -108,8 +112,8 @@ class _Identity:
                 safe_to_read.add(name)
         described.append(code.finish())  # An option may have brought more code.
         # What a task reads shows in its examples. A model source answers for its reads, and a trainer for its folder.
-        if isinstance(plugin, Method):
-            self._has_own_method |= plugin.needs_model
+        if isinstance(plugin, Method | StandingEdit):
+            self._has_own_method |= getattr(plugin, "needs_model", True)
             _check_reads(code, type(plugin), safe_to_read)
         elif isinstance(plugin, Task) and type(plugin).reference is not Task.reference:
             described.append(_examples(plugin, of_reference=True))

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
-from patchlens.contracts.method import Context, Method
+from patchlens.contracts.method import Context, Method, Prepared
 from patchlens.contracts.task import Example, Task
 from patchlens.engine.model import Model
+from patchlens.engine.passes.precision import is_half
 from patchlens.engine.text.prompts import Prompt, UnequalPair
 from patchlens.errors import PatchlensError
 from patchlens.host import chunks
@@ -17,6 +18,7 @@ from patchlens.host.progress import say
 # Calls a method of the stored run, `sql` or `tensor`, with one argument.
 Ask = Callable[[str, str], Any]
 _TOKENS_KEPT = 2**20
+_JOINED_TOKENS = 4096
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Job:
     task: Task | None
     request: ModelRequest | None
     _checked: dict[str, Prompt] = field(default_factory=dict)  # By example, until its chunk comes.
+    _lengths: dict[str, int] = field(default_factory=dict)
 
     def begin(self, examples: Sequence[Example]) -> dict[str, Any]:
         """Load the model, and refuse any example that it cannot run. Returns the model's columns of `runs`."""
@@ -35,6 +38,7 @@ class Job:
         room = _TOKENS_KEPT
         for example in examples:
             prompt = model.encoder.encode(example)
+            self._lengths[example.id] = len(prompt.tokens)
             if (room := room - len(prompt.tokens)) >= 0:
                 self._checked[example.id] = prompt
         model.seed = self.method.seed
@@ -42,22 +46,44 @@ class Job:
         dtype = str(model.adapter.dtype).removeprefix("torch.")
         return {"device": str(model.device), "dtype": dtype, "n_layers": model.n_layers, "n_heads": model.n_heads}
 
-    def prepare(self, examples: Sequence[Example], ask: Ask) -> Any:
-        return self.method.prepare(self._context(examples, ask))
+    def prepare(self, examples: Sequence[Example], ask: Ask) -> Prepared:
+        self.method._prepared = Prepared()
+        standing = [edit.model_copy() for edit in self.method.standing_edits()]
+        for edit in standing:
+            edit._prepared = edit.prepare(self._context(examples, ask))
+        self.method._prepared = Prepared(standing)
+        return Prepared(standing, self.method.prepare(self._context(examples, ask)))
 
-    def compute(self, todo: Mapping[int, Sequence[Example]]) -> Iterator[tuple[int, chunks.Outcome]]:
-        for number, examples in todo.items():
-            inputs = [self._checked.pop(example.id, example) for example in examples]
+    def compute(self, todo: Mapping[int, Sequence[Example]]) -> Iterator[tuple[list[int], chunks.Outcome]]:
+        """Yield the numbers of one chunk or of several, with what they gave."""
+        for numbers in self._joined(todo):
+            inputs = [self._checked.pop(example.id, example) for number in numbers for example in todo[number]]
             try:
                 outcome = chunks.compute(self.method, self._model, inputs)
             except UnequalPair as error:
                 raise PatchlensError(f"{error}{self._count_unequal()}") from None
-            yield number, outcome
+            yield numbers, outcome
+
+    def _joined(self, todo: Mapping[int, Sequence[Example]]) -> Iterator[list[int]]:
+        """A chunk of short prompts is too small a batch for the matrix products to reach their full rate."""
+        numbers, tokens = list[int](), 0
+        for number, examples in todo.items():
+            size = sum(self._lengths.get(example.id, _JOINED_TOKENS) for example in examples)
+            if numbers and (not self.method.joins_chunks or tokens + size > _JOINED_TOKENS):
+                yield numbers
+                numbers, tokens = [], 0
+            numbers, tokens = [*numbers, number], tokens + size
+        yield from [numbers] if numbers else ()
 
     def finish(self, examples: Sequence[Example], ask: Ask) -> chunks.Outcome:
         self._count_left_out(len(examples), ask)
         outcome = chunks.collect(self.method, self.method.finish(self._context(examples, ask)))
         outcome.audit_error = self._model.executor.audit.error if self._model else None
+        if self._model and outcome.audit_error and is_half(self._model.adapter.dtype):
+            say(
+                f"In half precision, rounding moved a logit by up to {outcome.audit_error:.2g} in a sample of the "
+                "prompts. A change of that size in one example is no finding."
+            )
         return outcome
 
     def _check_fit(self, model: Model) -> None:
@@ -89,8 +115,13 @@ class Job:
 
     @property
     def _model(self) -> Model | None:
-        return self.request.model if self.request else None
+        """The model, under the standing edits once those are prepared."""
+        standing, intact = self.method._prepared.standing, self.request.model if self.request else None
+        if intact is None or not standing:
+            return intact
+        return intact.under(lambda prompts: [edit for kind in standing for edit in kind.edits(intact, prompts)])
 
     def _context(self, examples: Sequence[Example], ask: Ask) -> Context:
         model, task = cast(Model, self._model), cast(Task, self.task)
-        return Context(model, task, examples, partial(ask, "sql"), partial(ask, "tensor"))
+        tokenize = partial(self.method.prompts_for, model)
+        return Context(model, task, examples, partial(ask, "sql"), partial(ask, "tensor"), tokenize)

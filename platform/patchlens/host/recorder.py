@@ -6,7 +6,7 @@ What comes within a quarter of a second of the last write waits for the next, so
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -62,8 +62,8 @@ class Recorder:
             with suppress(StoreError):
                 self._write(_Batch([([], end | {"finished_at": now()})]))
 
-    def commit(self, outcome: Outcome, chunk: int | None, **columns: object) -> None:
-        """Have a chunk written. This waits only while an earlier one is being written."""
+    def commit(self, outcome: Outcome, chunks: Sequence[int], **columns: object) -> None:
+        """Have what some chunks gave written, with their marks. This waits only while earlier ones are written."""
         rows = [(part.table, to_arrow(part, self._models[part.table])) for part in outcome.rows]
         if twice := self._tensors & outcome.tensors.keys():
             raise PatchlensError(
@@ -72,8 +72,9 @@ class Recorder:
         if outcome.tensors:
             self._tensors |= outcome.tensors.keys()
             rows.append(("tensors", pa.table({"name": list(outcome.tensors), "data": list(outcome.tensors.values())})))
-        if chunk is not None:
-            rows.append(("chunks", pa.table({"chunk": [chunk], "seconds": [outcome.seconds]})))
+        if chunks:
+            seconds = [outcome.seconds / len(chunks)] * len(chunks)
+            rows.append(("chunks", pa.table({"chunk": chunks, "seconds": seconds})))
         if outcome.audit_error is not None and outcome.audit_error != self._audit_error:
             columns["audit_error"] = self._audit_error = max(outcome.audit_error, self._audit_error or 0.0)
         self._add(rows, columns)
@@ -85,7 +86,7 @@ class Recorder:
             self._pending.result()
 
     def finish(self, outcome: Outcome) -> None:
-        self.commit(outcome, None, status="done", finished_at=now())
+        self.commit(outcome, (), status="done", finished_at=now())
         self.wait()
 
     def _hurry(self) -> None:

@@ -15,6 +15,7 @@ from patchlens.contracts import hooks
 from patchlens.contracts.adapter import Family, ModelSource
 from patchlens.contracts.method import Method, Producer, Trainer
 from patchlens.contracts.metric import Metric
+from patchlens.contracts.standing import StandingEdit
 from patchlens.contracts.study import Study
 from patchlens.contracts.task import Task
 from patchlens.errors import PatchlensError, unknown
@@ -27,6 +28,7 @@ KINDS: dict[str, tuple[str, type]] = {
     "family": ("patchlens_families", Family),
     "task": ("patchlens_tasks", Task),
     "method": ("patchlens_methods", Method),
+    "edit": ("patchlens_edits", StandingEdit),
     "metric": ("patchlens_metrics", Metric),
     "trainer": ("patchlens_trainers", Trainer),
     "study": ("patchlens_studies", Study),

@@ -57,7 +57,8 @@ class Worker:
         self._take_up(key, payload)
 
     def compute(self, key: str, payload: bytes, examples: Sequence[Example]) -> Outcome:
-        return dict(self._take_up(key, payload).compute({0: examples}))[0]
+        ((_, outcome),) = self._take_up(key, payload).compute({0: examples})
+        return outcome
 
     def step(self, key: str, payload: bytes, name: str, examples: Sequence[Example]) -> Any:
         try:
@@ -101,12 +102,12 @@ class RemoteJob:
         outcome: Outcome = self._step("finish", examples, ask)
         return outcome
 
-    def compute(self, todo: Mapping[int, Sequence[Example]]) -> Iterator[tuple[int, Outcome]]:
+    def compute(self, todo: Mapping[int, Sequence[Example]]) -> Iterator[tuple[list[int], Outcome]]:
         """Yield chunks as they finish."""
         self.packed, actors = self._pack(), self.cluster.actors  # Packed again, with what `prepare` gave.
         waiting, idle = deque(todo), list(range(len(actors)))
         running: dict[Any, tuple[int, int]] = {}
-        finished: list[tuple[int, Outcome]] = []
+        finished: list[tuple[list[int], Outcome]] = []
         while waiting or running or finished:
             while waiting and idle:
                 worker, number = idle.pop(), waiting.popleft()
@@ -118,7 +119,7 @@ class RemoteJob:
             worker, number = running.pop(ready)
             idle.append(worker)
             try:
-                finished.append((number, ray.get(ready)))
+                finished.append(([number], ray.get(ready)))
             except ray.exceptions.RayError as error:
                 self._recover(error, worker, f"chunk {number}")
                 waiting.appendleft(number)

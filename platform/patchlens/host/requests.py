@@ -24,7 +24,7 @@ def check_inputs(method: Method, model: object, model_options: Options, task: ob
         raise PatchlensError(f"The method {method.name} uses no model. Leave out --model and -M.")
     if not method.needs_task and (task is not None or task_options):
         raise PatchlensError(f"The method {method.name} uses no task. Leave out --task and -T.")
-    for name in ("correct_only", "skip_unequal"):
+    for name in ("correct_only", "skip_unequal", "edits"):
         if getattr(method, name) and not (method.needs_model and method.needs_task):
             lacking = "task" if method.needs_model else "model"
             raise PatchlensError(f"The option {name} would have no effect, since {method.name} uses no {lacking}.")

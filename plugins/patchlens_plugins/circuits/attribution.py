@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -17,14 +17,13 @@ from patchlens import (
     Model,
     PatchlensError,
     Prompt,
+    Read,
     Results,
     Row,
     Run,
-    Trace,
     View,
     check_same_length,
     example_ids,
-    grouped,
     option,
     required,
 )
@@ -35,7 +34,6 @@ from patchlens_plugins.common.intervals import Count, Mean, summary
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_TOKENS_AT_ONCE = {"nodes": 640, "edges": 256}
 _KEY = "site, layer, head, neuron, to_site, to_layer, to_head"
 
 
@@ -76,6 +74,7 @@ class Attribution(Method):
     )
     confirm: int = option(0, "How many of the largest to patch exactly.", ge=0, le=10_000)
 
+    joins_chunks = True
     tables = (Estimate, Exact)
     views = (
         View(
@@ -99,77 +98,76 @@ class Attribution(Method):
     def unused_options(self) -> Mapping[str, str]:
         return {"site": "level=nodes"} if self.level == "edges" else {}
 
-    def _pairs(self, prompts: list[Prompt]) -> Iterator[tuple[list[Prompt], list[Prompt]]]:
-        """Batches, of one length for edges: the prompts that are patched, and those that the patches come from."""
-        for prompt in prompts:
-            check_same_length(prompt, prompt.corrupt)
-        ordered = sorted(prompts, key=lambda prompt: -len(prompt.tokens))
-        for group in grouped(self.level == "edges" and len(prompt.tokens) for prompt in ordered):
-            while group:
-                step = max(1, _TOKENS_AT_ONCE[self.level] // len(ordered[group[0]].tokens))
-                clean, group = [ordered[e] for e in group[:step]], group[step:]
-                corrupt = [prompt.corrupt for prompt in clean]
-                yield (corrupt, clean) if self.direction == "denoise" else (clean, corrupt)
+    def _pairs(self, prompts: list[Prompt]) -> tuple[list[Prompt], list[Prompt]]:
+        """The prompts that are patched, and those that the patches come from."""
+        corrupt = [prompt.corrupt for prompt in prompts]
+        for prompt, other in zip(prompts, corrupt, strict=True):
+            check_same_length(prompt, other)
+        return (corrupt, prompts) if self.direction == "denoise" else (prompts, corrupt)
 
-    def _traces(self, model: Model, target: list[Prompt], source: list[Prompt], sites: list[str]) -> Iterator[Trace]:
+    def _along_the_way(self, model: Model, target: list[Prompt], source: list[Prompt], at: Any) -> Iterator[list[Edit]]:
+        """The edits under which gradients are taken: none, or embeddings at points between the two prompts'."""
         if self.steps == 1:
-            yield from model.trace(target, sites, self.metric)
+            yield []
             return
-        start, end = (model.read(side, "embed", "all") for side in (target, source))
+        start, end = (model.read(side, "embed", at) for side in (target, source))
         for step in range(self.steps):
             between = replace(start, values=start.values.lerp(end.values, (step + 0.5) / self.steps))
-            yield from model.trace(target, sites, self.metric, [Edit("embed", at="all", value=between)])
+            yield [Edit("embed", at=at, value=between)]
+
+    def prepare(self, context: Context) -> Any:
+        if (self.metric, self.direction, self.steps) == ("kl", "noise", 1):
+            raise PatchlensError("On the clean run, kl has no gradient. Use direction=denoise, or more steps.")
+        if context.model.metric(self.metric).whole_answer:
+            raise PatchlensError(
+                f"Attribution needs a metric of one token with a gradient, which {self.metric} is not."
+            )
+        edited = {place.site for edit in self.edits for place in edit.places}
+        if self.level == "edges" and edited & edges.STREAM_SITES:
+            raise PatchlensError("Edges run through the residual stream, so no standing edit may change that.")
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
-        if model.metric(self.metric).whole_answer or (self.metric, self.direction, self.steps) == ("kl", "noise", 1):
-            raise PatchlensError(
-                "Attribution needs a metric of one token with a gradient. On the clean run, kl has none."
-            )
-        for target, source in self._pairs(prompts):
-            yield from (self._nodes if self.level == "nodes" else self._edges)(model, target, source)
+        return (self._nodes if self.level == "nodes" else self._edges)(model, *self._pairs(prompts))
 
     def _nodes(self, model: Model, target: list[Prompt], source: list[Prompt]) -> Results:
-        sites = list(dict.fromkeys(self.site))
-        theirs = {site: model.read(source, site, "all").values for site in sites}
-        if self.steps > 1:  # The traced activations then lie between the two prompts'.
-            for site in sites:
-                theirs[site] -= model.read(target, site, "all").values
-        totals = {s: x.new_zeros(*x.shape[:2], x.shape[3] if model.site(s).unit else 1) for s, x in theirs.items()}
-        for trace in self._traces(model, target, source, sites):
-            for site in sites:
-                for layer in model.layers(site):
-                    own = trace.activations[site, layer].detach().to(model.device)
-                    change = theirs[site][trace.examples, layer, -own.shape[1] :][..., -own.shape[-1] :]
-                    product = (change if self.steps > 1 else change - own) * trace.gradients[site, layer].to(own.device)
-                    totals[site][trace.examples, layer] += (
-                        product.sum(1).view(len(own), totals[site].shape[2], -1).sum(-1)
-                    )
+        sites, at = list(dict.fromkeys(self.site)), model.differing(target, source)
+        totals = {site: torch.zeros(len(target), len(model.layers(site)), _units(model, site)) for site in sites}
+        for edits in self._along_the_way(model, target, source, at):
+            for found in model.gradients(target, [Read(site, at) for site in sites], self.metric, edits):
+                reads = [Read(site, [at[e] for e in found.examples]) for site in sites]
+                theirs = model.read_many([source[e] for e in found.examples], reads)
+                ours = model.read_many([target[e] for e in found.examples], reads) if edits else found.activations
+                for site, new, old, gradient in zip(sites, theirs, ours, found.gradients, strict=True):
+                    product = new.values.sub_(old.values).mul_(gradient.values).sum(2)  # Over positions.
+                    by_unit = product.view(*product.shape[:2], _units(model, site), -1)
+                    totals[site][found.examples] += by_unit.sum(-1).cpu()
         for site, total in totals.items():
-            estimate = total / self.steps
-            (layers, indices), unit = np.indices(estimate.shape[1:]), model.site(site).unit
-            heads, neurons = (indices if unit == kind else None for kind in ("head", "neuron"))
+            (layers, indices), unit = np.indices(total.shape[1:]), model.site(site).unit
             yield Estimate.columns(
                 example_id=example_ids(target, 3),
                 site=site,
                 layer=layers,
-                head=heads,
-                neuron=neurons,
-                estimate=estimate,
+                head=indices if unit == "head" else None,
+                neuron=indices if unit == "neuron" else None,
+                estimate=total / self.steps,
             )
 
     def _edges(self, model: Model, target: list[Prompt], source: list[Prompt]) -> Results:
-        change = edges.written(model, source).sub_(edges.written(model, target))
-        totals: dict[tuple[End, ...], torch.Tensor] = {}
-        for trace in self._traces(model, target, source, edges.traced_sites(model)):
-            for receivers, estimate in edges.estimates(model, trace, change):
-                totals[*receivers,] = totals.get((*receivers,), 0) + estimate / self.steps
         senders = np.array(edges.senders(model), dtype=object).T[:, :, None]
-        for ends, estimate in totals.items():
-            site, layer, head = senders[:, : estimate.shape[1]]
-            to = dict(zip(("to_site", "to_layer", "to_head"), np.array(ends, dtype=object).T, strict=True))
-            yield Estimate.columns(
-                example_id=example_ids(target, 3), site=site, layer=layer, head=head, **to, estimate=estimate
-            )
+        for examples, change in edges.changes(model, target, source):
+            ours, theirs = [target[e] for e in examples], [source[e] for e in examples]
+            totals: dict[tuple[End, ...], torch.Tensor] = {}
+            for edits in self._along_the_way(model, ours, theirs, "all"):
+                for trace in model.trace(ours, edges.traced_sites(model), self.metric, edits):
+                    for receivers, estimate in edges.estimates(model, trace, change):
+                        total = totals.setdefault((*receivers,), torch.zeros(len(ours), *estimate.shape[1:]))
+                        total[trace.examples] += estimate.cpu() / self.steps
+            for ends, total in totals.items():
+                site, layer, head = senders[:, : total.shape[1]]
+                to = dict(zip(("to_site", "to_layer", "to_head"), np.array(ends, dtype=object).T, strict=True))
+                yield Estimate.columns(
+                    example_id=example_ids(ours, 3), site=site, layer=layer, head=head, **to, estimate=total
+                )
 
     def finish(self, context: Context) -> Results:
         if not self.confirm:
@@ -180,18 +178,17 @@ class Attribution(Method):
         )
         top, model = context.sql(query), context.model
         used = set(context.sql("SELECT example_id FROM examples WHERE run_id = $run")["example_id"])
-        prompts = self.prompts_for(model, [example for example in context.examples if example.id in used])
-        for target, source in self._pairs(prompts):
-            if self.level == "nodes":
-                variants = [Edit(*row[:4], at="all", value=source) for row in top.rows()]
-            else:
-                change = edges.written(model, source).sub_(edges.written(model, target))
-                variants = edges.exact_edits(
-                    model, target, change, [(End(*row[:3]), End(*row[4:])) for row in top.rows()]
-                )
-            sweep = model.sweep(target, variants, self.metric)
+        target, source = self._pairs(context.tokenize([e for e in context.examples if e.id in used]))
+        if self.level == "nodes":
+            sweeps = [model.sweep(target, [Edit(*row[:4], at="all", value=source) for row in top.rows()], self.metric)]
+        else:
+            chosen, sweeps = [(End(*row[:3]), End(*row[4:])) for row in top.rows()], []
+            for examples, change in edges.changes(model, target, source):
+                ours = [target[e] for e in examples]
+                sweeps.append(model.sweep(ours, edges.exact_edits(model, ours, change, chosen), self.metric))
+        for sweep in sweeps:
             yield Exact.columns(
-                example_id=example_ids(target, 2),
+                example_id=example_ids(sweep.prompts, 2),
                 **top.to_dict(as_series=False),
                 exact=sweep.values - sweep.baseline[:, None],
             )
@@ -218,3 +215,7 @@ class Attribution(Method):
         panel.tick_params(labelsize=8)
         panel.set_xlabel(f"change in {run.params['metric']}")
         panel.legend()
+
+
+def _units(model: Model, site: str) -> int:
+    return model.site(site).shape[0] if model.site(site).unit else 1

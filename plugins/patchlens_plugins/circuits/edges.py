@@ -11,6 +11,8 @@ from torch import Tensor
 
 from patchlens import Activations, Edit, Model, Prompt, Read, Trace
 
+STREAM_SITES = {"resid_pre", "resid_mid", "resid_post", "attn_out"}
+
 
 class End(NamedTuple):
     site: str
@@ -30,11 +32,18 @@ def senders(model: Model) -> list[End]:
     return ends
 
 
-def written(model: Model, prompts: Sequence[Prompt]) -> Tensor:
-    """[example, sender, position, d_model]."""
+def changes(model: Model, target: Sequence[Prompt], source: Sequence[Prompt]) -> Iterator[tuple[list[int], Tensor]]:
+    """Some examples, and [example, sender, position, d_model]: how each sender's output differs in the source."""
     reads = [Read("resid_pre", "all", [0]), Read("result", "all"), Read("mlp_out", "all")]
-    embed, heads, mlp = (one.values for one in model.read_many(prompts, reads))
-    return torch.cat([embed, torch.cat([heads.transpose(2, 3), mlp[:, :, None]], 2).flatten(1, 2)], 1)
+    for examples, (ours,) in model.stream_variants(target, (), reads):
+        theirs = model.read_many([source[e] for e in examples], reads)
+        embed, heads, mlp = (new.values.sub_(old.values) for new, old in zip(theirs, ours, strict=True))
+        del ours, theirs
+        change = heads.new_empty(len(examples), len(senders(model)), *embed.shape[2:])
+        by_layer = change[:, 1:].unflatten(1, (model.n_layers, -1))
+        change[:, :1], by_layer[:, :, :-1], by_layer[:, :, -1] = embed, heads.transpose(2, 3), mlp
+        del heads
+        yield examples, change
 
 
 def _stream(model: Model, receiver: End) -> tuple[str, int]:
@@ -46,6 +55,10 @@ def _stream(model: Model, receiver: End) -> tuple[str, int]:
 
 def estimates(model: Model, trace: Trace, change: Tensor) -> Iterator[tuple[list[End], Tensor]]:
     """Receivers, and [example, earlier sender, receiver] estimates, one input of one layer at a time."""
+
+    length = trace.activations["resid_pre", 0].shape[1]
+    if len(trace.examples) < len(change) or length < change.shape[2]:
+        change = change[trace.examples, :, -length:]
 
     def through(site: str, receiver: End) -> Tensor:
         key = site, receiver.layer or 0

@@ -22,7 +22,7 @@ from patchlens import (
     required,
 )
 from patchlens_plugins.common.intervals import Count, Mean, Ratio, summary
-from patchlens_plugins.common.places import all_units, refuse_columns, units_of
+from patchlens_plugins.common.places import Selection, all_units, refuse_columns, units_of
 from patchlens_plugins.interventions.replacement import Kind, Replacing
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class Faithfulness(Replacing):
     metric: str = option("logit_diff", "The metric.")
     ablate: Kind = option("corrupt", Replacing.model_fields["ablate"].description or "")
 
+    joins_chunks = True
     tables = (Kept,)
     views = (
         View(
@@ -89,7 +90,7 @@ class Faithfulness(Replacing):
             raise PatchlensError("The ranking is empty.")
         if any(not 0 <= k <= len(ranked) for k in self.sizes):
             raise PatchlensError(f"Each size must lie between 0 and {len(ranked)}, the length of the ranking.")
-        return self.references(context, [(site, self.positions) for site in {node.site for node in ranked}])
+        return self.replacements(context, [(site, self.positions) for site in {node.site for node in ranked}])
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         ranked, everything = self._nodes(model)
@@ -97,9 +98,12 @@ class Faithfulness(Replacing):
         orders = {"given": ranked, "random": random.Random(self.seed).sample(everything, len(everything))}
         curves = [frozenset(order[:k]) for order in orders.values() for k in sizes]
         distinct = list(dict.fromkeys([frozenset(), *curves]))
-        ablate, subsets = self.ablator(model, prompts, self.positions), {prompt.example.subset for prompt in prompts}
+        ablate, subsets = (
+            self.prepared.ablator(model, prompts, self.positions),
+            {prompt.example.subset for prompt in prompts},
+        )
         others = [[node for node in everything if node not in kept] for kept in distinct]
-        sweep = model.sweep(prompts, [ablate(dict.fromkeys(subsets, nodes)) for nodes in others], self.metric)
+        sweep = model.sweep(prompts, [ablate(Selection.everywhere(subsets, nodes)) for nodes in others], self.metric)
         yield Kept.columns(
             example_id=example_ids(prompts, 2),
             ranking=[name for name in orders for _ in sizes],

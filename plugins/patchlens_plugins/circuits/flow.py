@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from patchlens import Context, Listed, Model, PatchlensError, Prompt, Results, Row, Run, View, option, required
-from patchlens_plugins.common.decoding import answers_of, decode
-from patchlens_plugins.common.reading import read_in_parts
+from patchlens_plugins.common.decoding import answers_of
 from patchlens_plugins.interventions.knockout import UnderKnockout
 
 if TYPE_CHECKING:
@@ -123,11 +122,10 @@ class Flow(UnderKnockout):
             raise PatchlensError(
                 f"No example has the region {strange[0]!r}. The spans are: {', '.join(sorted(spans))}."
             )
-        return super().prepare(context)
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         answers = answers_of(prompts).to(model.device)
-        keys, trees = self.token_keys(prompts), [_Growing() for _ in prompts]
+        keys, trees = model.token_keys(prompts), [_Growing() for _ in prompts]
         known: dict[object, tuple[int, list[Writer]]] = {}
 
         def key(question: Question) -> object:
@@ -189,9 +187,7 @@ class Flow(UnderKnockout):
         replies: dict[Question, tuple[int, list[Writer]]] = {}
         layers = range(min(model.n_layers, max((question.layer + 1 for question in questions), default=1)))
         wanted, sites = [sorted(at) for at in layers_at], ["result", "pattern", "resid_pre"]
-        for examples, at, (results, patterns, residuals) in read_in_parts(
-            model, prompts, wanted, sites, self.standing, layers
-        ):
+        for examples, at, (results, patterns, residuals) in model.stream(prompts, sites, wanted, layers):
             cells = [
                 (i, p, Question(e, position, layer))
                 for i, e in enumerate(examples)
@@ -202,7 +198,7 @@ class Flow(UnderKnockout):
             if tops[0] == model.n_layers:
                 tokens = answers[[question.example for _, _, question in cells]]
             else:
-                tokens = decode(model, residuals[i, tops, p], torch.tensor(0), norm=self.norm).top[:, 0]
+                tokens = model.lens(residuals[i, tops, p], torch.tensor(0), norm=self.norm).top[:, 0]
                 tops = tops * torch.tensor([question.position > 0 for _, _, question in cells], device=model.device)
             replies |= {
                 question: (token, list[Writer]())
@@ -216,7 +212,7 @@ class Flow(UnderKnockout):
             if not len(row):
                 continue
             cell, layer = cell[row], layer[row]
-            probability = decode(model, vectors[row, head], tokens[cell], norm=self.norm).logprob.exp()
+            probability = model.lens(vectors[row, head], tokens[cell], norm=self.norm).logprob.exp()
             padding = patterns.new_tensor([patterns.shape[-1] - len(prompts[e].tokens) for e in examples]).long()
             source = (patterns[i[cell], layer, p[cell], head].argmax(-1) - padding[i[cell]]).clamp(0)
             for c, *parts in zip(

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from math import prod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from patchlens import (
@@ -23,7 +23,6 @@ from patchlens import (
     Run,
     Sweep,
     View,
-    check_same_length,
     option,
     required,
 )
@@ -33,7 +32,6 @@ from patchlens_plugins.common.places import refuse_columns
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FLOATS_AT_ONCE = 2**26
 _HELD = ("z", "result", "attn_out")  # Held at their clean values, so a receiver there stands for its inputs.
 _AFTER_ATTENTION = ("resid_mid", "mlp_post", "mlp_out", "resid_post")  # These also hear the heads of their own layer.
 
@@ -87,7 +85,9 @@ class PathPatching(Method):
         ORDER BY abs(relative_change) DESC, layer, head LIMIT 10"""
 
     def unused_options(self) -> Mapping[str, str]:
-        has_heads = any(r.site in _HELD or (r.site is None and r.unit != "neuron") for r in self.receivers or ())
+        has_heads = any(
+            r.site in ("z", "result") or (r.site is None and r.unit != "neuron") for r in self.receivers or ()
+        )
         return {} if has_heads else {"inputs": "heads among the receivers"}
 
     def prepare(self, context: Context) -> Any:
@@ -99,7 +99,7 @@ class PathPatching(Method):
             if address.site not in _HELD:
                 places.append(address)
                 continue
-            for site in self.inputs:
+            for site in ("q", "k", "v") if address.site == "attn_out" else self.inputs:
                 group_size = model.n_heads // model.site(site).shape[0]
                 places.append(Address(site, address.layer, address.unit and address.unit // group_size))
         if self.receivers is not None and not _sender_layers(places):
@@ -113,31 +113,25 @@ class PathPatching(Method):
         if self.receivers is None:
             # With all attention held, nothing moves between tokens, so only the last one matters.
             senders = model.each(Edit("z", value=[prompt.corrupt for prompt in prompts]))
-            sweeps = [model.sweep(prompts, senders, self.metric, base=[Edit("z", value=prompts)])]
+            sweeps: Iterable[Sweep] = [model.sweep(prompts, senders, self.metric, base=[Edit("z", value=prompts)])]
         else:
-            n_senders = len(_sender_layers(self.prepared)) * model.n_heads
-            floats = sum(prod(model.site(site).shape) for site, _ in {place[:2] for place in self.prepared})
-            step = max(1, _FLOATS_AT_ONCE // (n_senders * floats * max(len(prompt.tokens) for prompt in prompts)))
-            sweeps = [self._through_receivers(model, prompts[e : e + step]) for e in range(0, len(prompts), step)]
+            sweeps = self._through_receivers(model, prompts)
         for sweep in sweeps:
             yield Path.columns(**sweep.columns("layer", "head"), clean=sweep.baseline[:, None])
 
-    def _through_receivers(self, model: Model, prompts: list[Prompt]) -> Sweep:
-        at = []
-        for prompt in prompts:
-            check_same_length(prompt, prompt.corrupt)
-            differ = [i for i, (a, b) in enumerate(zip(prompt.tokens, prompt.corrupt.tokens, strict=True)) if a != b]
-            at.append(range(min(differ, default=len(prompt.tokens) - 1), len(prompt.tokens)))
+    def _through_receivers(self, model: Model, prompts: list[Prompt]) -> Iterator[Sweep]:
+        corrupt = [prompt.corrupt for prompt in prompts]
+        at = model.differing(prompts, corrupt)
         units = defaultdict(list)
         for site, layer, unit in self.prepared:
             units[site].append((layer, unit))
-        corrupt = Edit("z", at=at, value=[prompt.corrupt for prompt in prompts])
-        senders = model.each(corrupt, _sender_layers(self.prepared))
+        senders = model.each(Edit("z", at=at, value=corrupt), _sender_layers(self.prepared))
         reads = [Read(site, at, sorted({layer for layer, _ in own})) for site, own in units.items()]
-        _, *received = model.read_variants(prompts, senders, reads, base=[Edit("z", at=at, value=prompts)])
-        variants = [[Edit(one.site, at=at, value=one, units=units[one.site]) for one in inputs] for inputs in received]
-        sweep = model.sweep(prompts, variants, self.metric)
-        return Sweep(sweep.values, sweep.baseline, prompts, senders)
+        held = [Edit("z", at=at, value=prompts)]
+        for examples, (_, *received) in model.stream_variants(prompts, senders, reads, base=held):
+            where = [at[e] for e in examples]
+            variants = [[Edit(x.site, at=where, value=x, units=units[x.site]) for x in inputs] for inputs in received]
+            yield replace(model.sweep([prompts[e] for e in examples], variants, self.metric), variants=senders)
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:

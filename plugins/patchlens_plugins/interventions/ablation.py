@@ -61,6 +61,7 @@ class Ablation(Replacing):
     """Replace components by their mean, by zero or by another prompt's, and measure what is left.
 
     A query for `heads` may give a column `subset`, for a different set per subset, and `set_name`, for several sets.
+    A subset for which it names nothing gets no rows.
     """
 
     site: str = option("z", "The site, for the components that name none.")
@@ -129,7 +130,7 @@ class Ablation(Replacing):
         subsets = dict.fromkeys(example.subset for example in examples)
         sets: dict[str | None, Selection] = {}
         if self.heads is None:
-            sets[None] = dict.fromkeys(subsets, all_units(model, self.site, self.layers))
+            sets[None] = Selection.everywhere(subsets, all_units(model, self.site, self.layers))
         for name in dict.fromkeys(component.set_name for component in self.heads or ()):
             sets[name] = by_subset(model, [c for c in self.heads or () if c.set_name == name], examples, self.site)
         sites = sites_of(sets.values())
@@ -137,8 +138,8 @@ class Ablation(Replacing):
             if "random" in sets:
                 raise PatchlensError("With random_order, no set of `heads` may be named `random`.")
             everything = self._everything(model, sites)
-            sets["random"] = dict.fromkeys(subsets, random.Random(self.seed).sample(everything, len(everything)))
-        return self.references(context, [(site, self.positions) for site in sites]) | {"sets": sets}
+            sets["random"] = Selection.everywhere(subsets, random.Random(self.seed).sample(everything, len(everything)))
+        return sets, self.replacements(context, [(site, self.positions) for site in sites])
 
     def _everything(self, model: Model, sites: list[str]) -> list[Address]:
         return [unit for site in sites for unit in all_units(model, site, self.layers)]
@@ -151,13 +152,13 @@ class Ablation(Replacing):
         elif self._mode == "each":
             members = {subset: set(units) for subset, units in chosen.items()}
             for unit in sorted(set().union(*members.values())):
-                yield Trial(name, unit.site, {subset: [unit] for subset in chosen if unit in members[subset]}, unit)
+                yield Trial(name, unit.site, Selection({s: [unit] for s in chosen if unit in members[s]}), unit)
         elif self._mode == "complement":
             everything = set(self._everything(model, sites))
-            yield Trial(name, label, {subset: sorted(everything - set(units)) for subset, units in chosen.items()})
+            yield Trial(name, label, Selection({s: sorted(everything - set(units)) for s, units in chosen.items()}))
         else:
             for step in range(self.steps + 1):
-                grown = {}
+                grown = Selection()
                 for subset, units in chosen.items():
                     before, size = (len(units) * s // self.steps for s in (step - 1, step))
                     if size > before:
@@ -166,16 +167,16 @@ class Ablation(Replacing):
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         subsets = [prompt.example.subset for prompt in prompts]
-        present = set(subsets)
+        present, (sets, replacements) = set(subsets), self.prepared
         trials = [
             trial
-            for name, chosen in self.prepared["sets"].items()
+            for name, chosen in sets.items()
             for trial in self._trials(model, name, chosen)
             if present & trial.ablated.keys()
         ]
         if not trials:
             return
-        ablate = self.ablator(model, prompts, self.positions)
+        ablate = replacements.ablator(model, prompts, self.positions)
         sweep = model.sweep(prompts, [ablate(trial.ablated) for trial in trials], self.metric)
 
         # An example gets a row for each trial that applies to its subset. The others have the size -1.

@@ -147,7 +147,7 @@ class Patching(Replacing):
 
     def prepare(self, context: Context) -> Any:
         places = [(self.site, "all" if position == "each" else position) for position in self.positions]
-        return self.references(context, places if self.against == "knockout" else [])
+        return self.replacements(context, places if self.against == "knockout" else [])
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         for position in dict.fromkeys(self.positions):
@@ -170,7 +170,9 @@ class Patching(Replacing):
             damage = [Edit(self.site, value=corrupt)]
         else:
             corrupt = clean
-            damage = knockout = [*self.replacements(model, clean, self.site, "all" if is_each else position).values()]
+            damage = knockout = [
+                *self.prepared.of_site(model, clean, self.site, "all" if is_each else position).values()
+            ]
             if is_each:
                 damage = knockout = [_at_token(edit, places[0], len(clean[0].tokens)) for edit in knockout]
         patches = [Edit(self.site, value=clean)] if denoise else damage

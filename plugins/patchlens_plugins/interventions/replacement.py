@@ -19,14 +19,15 @@ from patchlens import (
     OtherTask,
     PatchlensError,
     Prompt,
+    Task,
     grouped,
     option,
 )
 from patchlens_plugins.common.places import Selection
 
 Kind = Literal["mean", "position_mean", "zero", "resample", "corrupt"]
-_MOST_PER_SUBSET = 256
-_POSITIONS_AT_ONCE = 1024
+Place = tuple[str, str]  # A site and a position.
+_MOST_PER_SUBSET = 256  # Reference examples.
 
 
 class Replacing(Method):
@@ -44,89 +45,96 @@ class Replacing(Method):
     def unused_options(self) -> Mapping[str, str]:
         return {"reference": "ablate to be a mean or resample"} if self.ablate in ("zero", "corrupt") else {}
 
-    def references(self, context: Context, places: Sequence[tuple[str, str]]) -> dict[Any, Any]:
-        """For each (site, position, subset): the mean, or the reference examples to draw from."""
-        if self.ablate in ("zero", "corrupt") or not places:
-            return {}
-        examples = list((self.reference or context.task.reference()).examples())
-        found: dict[Any, Any] = {}
+    def replacements(self, context: Context, places: Sequence[Place]) -> "Replacements":
+        return Replacements(context, self.ablate, self.reference, places)
+
+
+class Replacements:
+    """For some places and each subset of a run: the mean, or the reference prompts to draw from."""
+
+    def __init__(self, context: Context, kind: Kind, reference: Task | None, places: Sequence[Place]) -> None:
+        self.kind, self.seed = kind, context.model.seed
+        self._means: dict[tuple[Place, str | None], Activations] = {}
+        self._pools: dict[str | None, list[Prompt]] = {}
+        if kind in ("zero", "corrupt") or not places:
+            return
+        examples = list((reference or context.task.reference()).examples())
         for group in grouped(example.subset for example in context.examples):
-            own = [context.examples[i] for i in group]
-            alike = self._references_for(own, examples, places)
-            alike = random.Random(self.seed).sample(alike, min(len(alike), _MOST_PER_SUBSET))
-            if self.ablate == "resample":
-                found |= {(site, at, own[0].subset): alike for site, at in places}
-                continue
-            prompts = self.prompts_for(context.model, alike)
-            found |= {(*place, own[0].subset): _mean(context.model, prompts, *place, self.ablate) for place in places}
-        return found
+            own, subset = [context.examples[i] for i in group], context.examples[group[0]].subset
+            alike = [example for example in examples if example.subset == subset] or examples
+            if not reference and not (kind == "mean" and all(at == "all" for _, at in places)):
+                alike = _other_than(own, alike, examples)
+            prompts = context.tokenize(random.Random(self.seed).sample(alike, min(len(alike), _MOST_PER_SUBSET)))
+            if kind == "resample":
+                self._pools[subset] = [Prompt(p.example, p.tokens, p.spans, p.right_answers) for p in prompts]
+            else:
+                self._means |= {(place, subset): _mean(context.model, prompts, *place, kind) for place in places}
 
-    def _references_for(
-        self, own: Sequence[Example], examples: list[Example], places: Sequence[tuple[str, str]]
-    ) -> list[Example]:
-        """Those of the same subset, or else all. Unless asked for, a prompt is not its own only reference."""
-        alike = [example for example in examples if example.subset == own[0].subset] or examples
-        prompts = {_text(example) for example in alike}
-        is_over_positions = self.ablate == "mean" and all(at == "all" for _, at in places)
-        if self.reference or len(prompts) > 1 or is_over_positions or not prompts & {_text(example) for example in own}:
-            return alike
-        if others := [example for example in examples if _text(example) not in prompts]:
-            return others
-        raise PatchlensError(
-            f"Example {own[0].id!r} is the only reference prompt, so each activation would be replaced by itself. "
-            "Give more prompts, name others with -P reference=TASK_OR_FILE, or use -P ablate=zero or corrupt."
-        )
-
-    def replacements(self, model: Model, prompts: Sequence[Prompt], site: str, at: str) -> dict[str | None, Edit]:
+    def of_site(self, model: Model, prompts: Sequence[Prompt], site: str, at: str) -> dict[str | None, Edit]:
         """For each subset, the edit that ablates all of a site."""
-        return {
-            prompts[group[0]].example.subset: Edit(
-                site, at=at, value=self._value(model, prompts, group, site, at), only=group
-            )
-            for group in grouped(prompt.example.subset for prompt in prompts)
-        }
+        edits = {}
+        for group in grouped(prompt.example.subset for prompt in prompts):
+            value = self._value(model, prompts, group, site, at)
+            edits[prompts[group[0]].example.subset] = Edit(site, at=at, value=value, only=group)
+        return edits
 
     def ablator(self, model: Model, prompts: Sequence[Prompt], at: str) -> Callable[[Selection], list[Edit]]:
         """A function from each subset's places to the edits that ablate those. All of its edits share their values."""
-        whole = cache(lambda site: self.replacements(model, prompts, site, at))
+        whole = cache(lambda site: self.of_site(model, prompts, site, at))
         subsets = dict.fromkeys(prompt.example.subset for prompt in prompts)
 
         def ablate(selection: Selection) -> list[Edit]:
             units = defaultdict(list)
             for subset in subsets:
-                for site, layer, unit in selection.get(subset, ()):
+                for site, layer, unit in selection.of(subset):
                     units[site, subset].append((layer, unit))
             return [replace(whole(site)[subset], units=own) for (site, subset), own in units.items()]
 
         return ablate
 
     def _value(self, model: Model, prompts: Sequence[Prompt], group: list[int], site: str, at: str) -> Any:
-        if self.ablate in ("zero", "corrupt"):
-            return 0.0 if self.ablate == "zero" else [prompt.corrupt for prompt in prompts]
-        prepared = self.prepared[site, at, prompts[group[0]].example.subset]
-        if self.ablate == "resample":
-            drawn = {e: self._draw(model, prompts[e], prepared, site, at) for e in group}
+        if self.kind in ("zero", "corrupt"):
+            return 0.0 if self.kind == "zero" else [prompt.corrupt for prompt in prompts]
+        subset = prompts[group[0]].example.subset
+        if subset not in self._pools and ((site, at), subset) not in self._means:
+            raise PatchlensError(f"There is no reference for the subset {subset!r}, which the task itself lacks.")
+        if self.kind == "resample":
+            drawn = {e: self._draw(prompts[e], self._pools[subset], site, at) for e in group}
             at_end = [
                 drawn[e].positions(at)[len(drawn[e].positions(at)) - len(p.positions(at)) :] if e in drawn else ()
                 for e, p in enumerate(prompts)
             ]
             return model.read([drawn.get(e, prompt) for e, prompt in enumerate(prompts)], site, at_end)
-        values = prepared.values.to(model.device)
-        if self.ablate == "position_mean":
+        mean = self._means[(site, at), subset]
+        values = mean.values.to(model.device)
+        if self.kind == "position_mean":
             # Positions that no reference prompt reaches get the first entry, which is the mean over all positions.
             width = max(1, *(len(prompts[e].positions(at)) for e in group))
             values = torch.cat([values[:, :, :1]] * (width - values.shape[2]) + [values], 2)[:, :, -width:]
-        return replace(prepared, values=values)
+        return replace(mean, values=values)
 
-    def _draw(self, model: Model, prompt: Prompt, examples: list[Example], site: str, at: str) -> Prompt:
-        for example in random.Random(f"{self.seed} {prompt.id}").sample(examples, len(examples)):
-            (other,) = self.prompts_for(model, [example])
+    def _draw(self, prompt: Prompt, pool: list[Prompt], site: str, at: str) -> Prompt:
+        for other in random.Random(f"{self.seed} {prompt.id}").sample(pool, len(pool)):
             keys_fit = site != "pattern" or len(other.tokens) == len(prompt.tokens)
-            if other.tokens != prompt.tokens and keys_fit and len(other.positions(at)) >= len(prompt.positions(at)):
+            is_other = other.tokens != prompt.clean.tokens
+            if is_other and keys_fit and len(other.positions(at)) >= len(prompt.positions(at)):
                 return other
         raise PatchlensError(
             f"Example {prompt.id!r}: no other reference example has as many tokens at {at}. Use a mean."
         )
+
+
+def _other_than(own: Sequence[Example], alike: list[Example], everything: list[Example]) -> list[Example]:
+    """The references of a subset. A prompt that is its own only reference would be replaced by itself."""
+    texts = {_text(example) for example in alike}
+    if len(texts) > 1 or not texts & {_text(example) for example in own}:
+        return alike
+    if others := [example for example in everything if _text(example) not in texts]:
+        return others
+    raise PatchlensError(
+        f"Example {own[0].id!r} is the only reference prompt, so each activation would be replaced by itself. "
+        "Give more prompts, name others with -P reference=TASK_OR_FILE, or use -P ablate=zero or corrupt."
+    )
 
 
 def _text(example: Example) -> object:
@@ -136,19 +144,23 @@ def _text(example: Example) -> object:
 def _mean(model: Model, prompts: list[Prompt], site: str, at: str, kind: Kind) -> Activations:
     if site == "pattern" and len({len(prompt.tokens) for prompt in prompts}) > 1:
         raise PatchlensError("Patterns of prompts that differ in length have no mean. Ablate z instead.")
-    width = max(len(prompt.positions(at)) for prompt in prompts)
+    wanted = [prompt.positions(at) for prompt in prompts]
+    width = max(map(len, wanted))
     if not width:
         raise PatchlensError(
             f"The position {at} is empty in every reference example of subset {prompts[0].example.subset}."
         )
-    total, counts, step = None, torch.zeros(width), max(1, _POSITIONS_AT_ONCE // width)
-    for start in range(0, len(prompts), step):
-        read = model.read(prompts[start : start + step], site, at)
+    # Positions align at their ends. A plain mean adds them all up in one slot.
+    slots = width if kind == "position_mean" else 1
+    total, counts = None, torch.zeros(slots)
+    for examples, positions, (values,) in model.stream(prompts, site, at):
         if total is None:
-            total = read.values.new_zeros(len(read.layers), width, *read.values.shape[3:])
-        total[:, width - read.values.shape[2] :] += read.values.sum(0)
-        for positions in read.positions:
-            counts[width - len(positions) :] += 1
+            total = values.new_zeros(values.shape[1], slots, *values.shape[3:])
+        for e, own, x in zip(examples, positions, values, strict=True):
+            start = width - len(wanted[e]) + wanted[e].index(own[0])
+            into = torch.arange(start, start + len(own)).clamp(max=slots - 1)
+            total.index_add_(1, into.to(total.device), x)
+            counts.index_add_(0, into, torch.ones(len(own)))
     assert total is not None
     total = total.cpu()
     means = [total.sum(1, keepdim=True) / counts.sum()]

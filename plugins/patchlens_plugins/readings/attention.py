@@ -23,7 +23,6 @@ from patchlens import (
     required,
 )
 from patchlens_plugins.common.intervals import Count, Mean, summary
-from patchlens_plugins.common.reading import read_in_parts
 from patchlens_plugins.interventions.knockout import UnderKnockout
 
 if TYPE_CHECKING:
@@ -64,6 +63,7 @@ class Attention(UnderKnockout):
     )
     layers: Listed[int] = option((), "The layers. Default: all.")
 
+    joins_chunks = True
     tables = (Mass, Weight)
     views = (
         View(
@@ -81,7 +81,6 @@ class Attention(UnderKnockout):
             prompts = (context.model.tokenize(example, answers=False)[0] for example in context.examples)
             if not any(name in prompt.spans or _tokens(prompt, name) for prompt in prompts):
                 context.model.tokenize(context.examples[0], answers=False)[0].positions(name)  # It names the mistake.
-        return super().prepare(context)
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         layers = np.array(model.layers("pattern", self.layers))
@@ -99,9 +98,7 @@ class Attention(UnderKnockout):
                     * (len(layers) * model.n_heads if self.patterns == "heads" else 1)
                 )
             mass = torch.zeros(len(prompts), len(keys), len(layers), model.n_heads)
-            for examples, at, (pattern,) in read_in_parts(
-                model, prompts, wanted, ["pattern"], self.standing, self.layers
-            ):
+            for examples, at, (pattern,) in model.stream(prompts, "pattern", wanted, self.layers):
                 pattern = pattern.cpu()
                 summed = torch.einsum("elht,etk->eklh", pattern.sum(2), inside[examples, -pattern.shape[-1] :])
                 mass.index_add_(0, torch.tensor(examples), summed)
@@ -139,10 +136,8 @@ class Attention(UnderKnockout):
     def plot(run: Run, figure: Figure) -> None:
         from patchlens.figures import heatmaps
 
-        mean = run.sql(
-            "SELECT query, key, layer, head, avg(mass) AS mass FROM attention WHERE run_id = $run GROUP BY ALL"
-        )
-        heatmaps(mean, figure, "head", "layer", "mass", "query", "key")
+        means = run.frame("attention_summary").rename({"mean": "mass"})
+        heatmaps(means, figure, "head", "layer", "mass", "subset", "query", "key")
 
 
 def _tokens(prompt: Prompt, name: str) -> Any:

@@ -23,6 +23,7 @@ class Generate(UnderKnockout):
     temperature: float = option(0.0, "0 is greedy. Sampling is seeded per example.", ge=0)
     stop: str | None = option(None, "End once this text has been written.", min_length=1)
 
+    joins_chunks = True
     tables = (Generation,)
     headline = "SELECT example_id, left(text, 100) AS text FROM generations WHERE run_id = $run LIMIT 10"
 
@@ -30,9 +31,8 @@ class Generate(UnderKnockout):
         return model.tokenize(examples, answers=False)
 
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
-        edits = self.standing(model, prompts)
         for one in model.generate(
-            prompts, self.max_tokens, edits, temperature=self.temperature, seed=self.seed, stop=self.stop
+            prompts, self.max_tokens, temperature=self.temperature, seed=self.seed, stop=self.stop
         ):
             texts = model.token_texts(one.tokens)
             yield Generation(example_id=one.prompt.id, text=one.text, token_ids=list(one.tokens), tokens=texts)

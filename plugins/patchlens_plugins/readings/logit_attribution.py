@@ -24,7 +24,6 @@ from patchlens import (
 )
 from patchlens_plugins.common.decoding import answers_of
 from patchlens_plugins.common.intervals import Count, Mean, summary
-from patchlens_plugins.common.reading import read_in_parts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,6 +47,7 @@ class LogitAttribution(Method):
 
     difference: bool = option(False, "Split the answer's logit less the wrong answer's.")
 
+    joins_chunks = True
     tables = (Share,)
     views = (
         View(
@@ -68,8 +68,7 @@ class LogitAttribution(Method):
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         optional = [site for site in ("z", "mlp_out") if site in model.sites]
         sites = ["resid_pre", "resid_post", "result", *optional]
-        last = [prompt.positions("last") for prompt in prompts]
-        for examples, _, found in read_in_parts(model, prompts, last, sites, lambda *_: []):
+        for examples, _, found in model.stream(prompts, sites):
             reads = {site: x[:, :, 0] for site, x in zip(sites, found, strict=True)}
             yield from self._split(model, [prompts[e] for e in examples], reads)
 
@@ -146,5 +145,6 @@ def _check_total(prompts: list[Prompt], total: Tensor, logits: Tensor, allowed: 
         raise PatchlensError(
             f"The shares of example {prompts[example].id!r} add up to {float(total[example, token]):.4g}, and its "
             f"logit is {float(logits[example, token]):.4g}. Something besides the heads and MLPs that this model "
-            "offers writes to its residual, such as a hook. `patchlens check` shows which sites hold."
+            "offers writes to its residual, such as a hook or a standing edit. "
+            "`patchlens check` shows which sites hold."
         )

@@ -12,7 +12,6 @@ import torch
 
 from patchlens import Listed, Model, PatchlensError, Prompt, Results, Row, Run, View, example_ids, option, required
 from patchlens_plugins.common.decoding import decode_answers
-from patchlens_plugins.common.reading import read_in_parts
 from patchlens_plugins.interventions.knockout import UnderKnockout
 
 if TYPE_CHECKING:
@@ -61,6 +60,7 @@ class LogitLens(UnderKnockout):
         (), "Over which tokens. Default: `question` and `generated` if the task has them, else all."
     )
 
+    joins_chunks = True
     tables = (Reading, Abidance)
     views = (
         View(
@@ -104,7 +104,7 @@ class LogitLens(UnderKnockout):
         sites = list(dict.fromkeys(self.site))
         for position in dict.fromkeys(self.positions):
             wanted = [prompt.positions("all" if position == "each" else position) for prompt in prompts]
-            for examples, at, found in read_in_parts(model, prompts, wanted, sites, self.standing):
+            for examples, at, found in model.stream(prompts, sites, wanted):
                 for site, x in zip(sites, found, strict=True):
                     yield from self._decode(model, [prompts[e] for e in examples], site, position, at, x)
         if self.abidance:
@@ -134,7 +134,7 @@ class LogitLens(UnderKnockout):
 
     def _abidance(self, model: Model, prompts: list[Prompt]) -> Results:
         """A token that several examples share is decoded once, against the bigrams of all of them."""
-        keys = self.token_keys(prompts)
+        keys = model.token_keys(prompts)
         users: dict[object, list[tuple[int, set[int]]]] = defaultdict(list)
         wanted: list[list[int]] = [[] for _ in prompts]
         totals = [0] * len(prompts)
@@ -152,7 +152,7 @@ class LogitLens(UnderKnockout):
                     wanted[e] += [] if users[keys[e][position]] else [position]
                     users[keys[e][position]].append((e, successors))
         counts = np.zeros((len(prompts), model.n_layers, model.n_heads), int)
-        for examples, at, (results,) in read_in_parts(model, prompts, wanted, ["result"], self.standing):
+        for examples, at, (results,) in model.stream(prompts, "result", wanted):
             sharing = [
                 users[keys[e][position]] for e, positions in zip(examples, at, strict=True) for position in positions
             ]
