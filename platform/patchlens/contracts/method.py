@@ -27,7 +27,7 @@ Results = Iterable[Row | Rows | Saved]
 
 @dataclass(frozen=True)
 class Context:
-    """What `prepare` and `finish` can see. `model` and `task` are None for a method that needs none."""
+    """What `prepare`, `follow_ups` and `finish` can see. `model` and `task` are None for a method that needs none."""
 
     model: Model
     task: Task
@@ -40,6 +40,7 @@ class Context:
 class Prepared(NamedTuple):
     standing: Sequence[StandingEdit] = ()  # Each with what its own `prepare` returned.
     own: Any = None
+    follow_ups: Sequence[Any] = ()
 
 
 class Producer(Plugin):
@@ -59,7 +60,7 @@ class Producer(Plugin):
 
 
 class Method(Producer):
-    """An analysis: its options, its rows, and up to four steps."""
+    """An analysis: its options, its rows, and its steps, of which only `run` is required."""
 
     needs_model: ClassVar[bool] = True
     needs_task: ClassVar[bool] = True
@@ -94,8 +95,16 @@ class Method(Producer):
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         """Yield the rows of one chunk. Without a task `prompts` is empty; without a model they have no tokens."""
 
+    def follow_ups(self, context: Context) -> Iterable[Any]:
+        """Name pieces of work that need all chunks to be done. It must name the same ones when a run resumes."""
+        return ()
+
+    def run_follow_up(self, model: Model, follow_up: Any) -> Results:
+        """Yield the rows of one follow-up. Like a chunk, it runs on any worker, and is committed with its own mark."""
+        raise NotImplementedError(f"{type(self).__name__} names follow-ups, so it needs `run_follow_up`.")
+
     def finish(self, context: Context) -> Results:
-        """Runs once, after all chunks."""
+        """Runs once, after all chunks and follow-ups."""
         return ()
 
 

@@ -36,7 +36,7 @@ class ExampleRow(Row):
 
 @dataclass
 class Outcome:
-    """All that one chunk gave."""
+    """All that one chunk or follow-up gave."""
 
     rows: list[Rows] = field(default_factory=list)
     tensors: dict[str, bytes] = field(default_factory=dict)
@@ -71,6 +71,14 @@ def compute(method: Method, model: Model | None, examples: Sequence[Example | Pr
     outcome = collect(method, method.run(cast(Model, model), prompts) if prompts or not examples else ())
     if prompts:
         outcome.rows.append(_columns(ExampleRow, [_example_row(prompt, model) for prompt in prompts]))
+    outcome.audit_error = model.executor.audit.error if model else None
+    outcome.seconds = time.perf_counter() - started
+    return outcome
+
+
+def follow_up(method: Method, model: Model | None, index: int) -> Outcome:
+    started = time.perf_counter()
+    outcome = collect(method, method.run_follow_up(cast(Model, model), method._prepared.follow_ups[index]))
     outcome.audit_error = model.executor.audit.error if model else None
     outcome.seconds = time.perf_counter() - started
     return outcome

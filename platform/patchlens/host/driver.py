@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from patchlens.contracts.method import Method, Trainer
 from patchlens.contracts.task import Example, Task
+from patchlens.errors import PatchlensError
 from patchlens.host import chunks
 from patchlens.host.progress import progress
 
 if TYPE_CHECKING:
     from patchlens.host.attempt import Attempt
     from patchlens.host.job import Job
+    from patchlens.host.recorder import Recorder
     from patchlens.host.remote import RemoteJob
     from patchlens.host.stored import Run
 
@@ -40,7 +42,28 @@ def run_method(
             for numbers, outcome in job.compute(todo):
                 recorder.commit(outcome, numbers)
                 advance(sum(len(parts[number]) for number in numbers))
+        method._prepared = method._prepared._replace(follow_ups=job.follow_ups(examples, ask))
+        _run_follow_ups(method, job, recorder, len(parts), stored)
         recorder.finish(job.finish(examples, ask))
+
+
+def _run_follow_ups(
+    method: Method, job: Job | RemoteJob, recorder: Recorder, n_chunks: int, stored: Callable[[], Run]
+) -> None:
+    """The store counts them as further chunks, numbered after those of the examples."""
+    count = len(method._prepared.follow_ups)
+    if max(recorder.done, default=0) >= n_chunks and (earlier := stored().info["n_chunks"] - n_chunks) != count:
+        raise PatchlensError(
+            f"{method.name} named {earlier} follow-ups before it stopped, and now {count}. Start over with --force."
+        )
+    if not count:
+        return
+    recorder.commit(chunks.Outcome(), (), n_chunks=n_chunks + count)
+    todo = [index for index in range(count) if n_chunks + index not in recorder.done]
+    with progress(f"{method.name}: follow-ups", count, count - len(todo)) as advance:
+        for index, outcome in job.run_follow_ups(todo):
+            recorder.commit(outcome, [n_chunks + index])
+            advance(1)
 
 
 def run_trainer(trainer: Trainer, task: Task, folder: Path, device: str, attempt: Attempt) -> None:

@@ -75,8 +75,15 @@ class Job:
             numbers, tokens = [*numbers, number], tokens + size
         yield from [numbers] if numbers else ()
 
-    def finish(self, examples: Sequence[Example], ask: Ask) -> chunks.Outcome:
+    def follow_ups(self, examples: Sequence[Example], ask: Ask) -> list[Any]:
         self._count_left_out(len(examples), ask)
+        return list(self.method.follow_ups(self._context(examples, ask)))
+
+    def run_follow_ups(self, indices: Sequence[int]) -> Iterator[tuple[int, chunks.Outcome]]:
+        for index in indices:
+            yield index, chunks.follow_up(self.method, self._model, index)
+
+    def finish(self, examples: Sequence[Example], ask: Ask) -> chunks.Outcome:
         outcome = chunks.collect(self.method, self.method.finish(self._context(examples, ask)))
         outcome.audit_error = self._model.executor.audit.error if self._model else None
         if self._model and outcome.audit_error and is_half(self._model.adapter.dtype):

@@ -41,7 +41,10 @@ class Recorder:
         models: list[type[Row]] = [*producer.tables, ExampleRow]
         self._models = {model.table: model for model in models}
         self._opening = {**row, "status": "running", "error": None, "finished_at": None}
-        self._opening |= {} if resume else {"started_at": now()}
+        if resume:
+            del self._opening["n_chunks"]  # The stored number may count follow-ups too.
+        else:
+            self._opening["started_at"] = now()
         self._is_resumed = resume
         self._status: str | None = None  # As last written.
         self._thread, self._lock, self._written_at = ThreadPoolExecutor(1), threading.Lock(), time.monotonic()

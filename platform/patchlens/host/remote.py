@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import secrets
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +61,10 @@ class Worker:
         ((_, outcome),) = self._take_up(key, payload).compute({0: examples})
         return outcome
 
+    def run_follow_up(self, key: str, payload: bytes, index: int) -> Outcome:
+        ((_, outcome),) = self._take_up(key, payload).run_follow_ups([index])
+        return outcome
+
     def step(self, key: str, payload: bytes, name: str, examples: Sequence[Example]) -> Any:
         try:
             job = self._take_up(key, payload)
@@ -77,6 +82,29 @@ class Worker:
         for value in answer:
             self.answers.put(value)
         return self.questions.get()
+
+
+class _Shares:
+    """Work that waits. A worker gets neighbours in order, since what it holds for one often serves the next."""
+
+    def __init__(self, numbers: Sequence[int], workers: int) -> None:
+        cuts = [len(numbers) * worker // workers for worker in range(workers + 1)]
+        self._shares = [deque(numbers[start:end]) for start, end in pairwise(cuts)]
+
+    def __bool__(self) -> bool:
+        return any(self._shares)
+
+    def take(self, worker: int) -> int:
+        """A worker that is through with its share takes over the later half of the largest."""
+        own = self._shares[worker]
+        if not own:
+            largest = max(self._shares, key=len)
+            for _ in range((len(largest) + 1) // 2):
+                own.appendleft(largest.pop())
+        return own.popleft()
+
+    def put_back(self, worker: int, number: int) -> None:
+        self._shares[worker].appendleft(number)
 
 
 class RemoteJob:
@@ -98,20 +126,36 @@ class RemoteJob:
     def prepare(self, examples: Sequence[Example], ask: Ask) -> Any:
         return self._step("prepare", examples, ask)
 
+    def follow_ups(self, examples: Sequence[Example], ask: Ask) -> list[Any]:
+        named: list[Any] = self._step("follow_ups", examples, ask)
+        return named
+
     def finish(self, examples: Sequence[Example], ask: Ask) -> Outcome:
         outcome: Outcome = self._step("finish", examples, ask)
         return outcome
 
     def compute(self, todo: Mapping[int, Sequence[Example]]) -> Iterator[tuple[list[int], Outcome]]:
-        """Yield chunks as they finish."""
-        self.packed, actors = self._pack(), self.cluster.actors  # Packed again, with what `prepare` gave.
-        waiting, idle = deque(todo), list(range(len(actors)))
+        def start(actor: Any, number: int) -> Any:
+            return actor.compute.remote(*self.packed, todo[number])
+
+        return (([number], outcome) for number, outcome in self._spread("chunk", list(todo), start))
+
+    def run_follow_ups(self, indices: Sequence[int]) -> Iterator[tuple[int, Outcome]]:
+        return self._spread("follow-up", indices, lambda actor, index: actor.run_follow_up.remote(*self.packed, index))
+
+    def _spread(
+        self, kind: str, numbers: Sequence[int], start: Callable[[Any, int], Any]
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Have each piece of work started on some actor, and yield them as they finish."""
+        self.packed, actors = self._pack(), self.cluster.actors  # Packed again, with what the last step gave.
+        waiting, idle = _Shares(numbers, len(actors)), list(range(len(actors)))
         running: dict[Any, tuple[int, int]] = {}
-        finished: list[tuple[list[int], Outcome]] = []
+        finished: list[tuple[int, Outcome]] = []
         while waiting or running or finished:
             while waiting and idle:
-                worker, number = idle.pop(), waiting.popleft()
-                running[actors[worker].compute.remote(*self.packed, todo[number])] = worker, number
+                worker = idle.pop()
+                number = waiting.take(worker)
+                running[start(actors[worker], number)] = worker, number
             if finished:  # Only now, so that no worker waits for the store.
                 yield finished.pop()
                 continue
@@ -119,10 +163,10 @@ class RemoteJob:
             worker, number = running.pop(ready)
             idle.append(worker)
             try:
-                finished.append(([number], ray.get(ready)))
+                finished.append((number, ray.get(ready)))
             except ray.exceptions.RayError as error:
-                self._recover(error, worker, f"chunk {number}")
-                waiting.appendleft(number)
+                self._recover(error, worker, f"{kind} {number}")
+                waiting.put_back(worker, number)
 
     def _step(self, name: str, examples: Sequence[Example], ask: Ask | None) -> Any:
         while True:
