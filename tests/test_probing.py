@@ -7,9 +7,9 @@ import torch
 import by_hand
 import patchlens
 from patchlens import Example, PatchlensError
-from patchlens_plugins.learned import probe_fitting, probing
+from patchlens_plugins.learned import probe_fitting
 from patchlens_plugins.learned.splits import split_examples
-from support import close, family_model
+from support import family_model
 
 
 def examples(count=240):
@@ -41,15 +41,6 @@ def test_only_an_mlp_reads_a_parity_from_a_pair_and_no_control_does():
     assert rows["control"].max() < 0.8
 
 
-def test_groups_do_not_change_a_probe(monkeypatch):
-    params = {"label": "first", "site": "z", "positions": "each", "probe": "mlp", "epochs": 2, "held_out": "prompt"}
-    together = patchlens.run("probing", family_model("llama2"), examples(), params=params).frame()
-    monkeypatch.setattr(probing, "_FEATURES_AT_ONCE", 1)
-    monkeypatch.setattr(probing, "_FITTED_AT_ONCE", 1)
-    apart = patchlens.run("probing", family_model("llama2"), examples(), params=params).frame()
-    close(apart["score"], together["score"], 1e-2)
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_no_prompt_problem_or_entity_is_on_both_sides(seed):
     rng = random.Random(seed)
@@ -71,5 +62,6 @@ def test_a_tasks_own_split_is_checked():
 
 
 def test_scaling_is_fitted_on_train_alone():
-    train, test = probe_fitting.standardize(torch.tensor([[1.0, 5.0], [3.0, 5.0]]), torch.tensor([[102.0, 9.0]]))
-    assert (train.tolist(), test.tolist()) == ([[-1, 0], [1, 0]], [[100, 0]])
+    train, test = torch.tensor([[1.0, 5.0], [3.0, 5.0]]), torch.tensor([[102.0, 9.0]])
+    scaling = probe_fitting.feature_scaling(train)
+    assert (scaling.apply(train).tolist(), scaling.apply(test).tolist()) == ([[-1, 0], [1, 0]], [[100, 0]])

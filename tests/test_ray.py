@@ -11,6 +11,7 @@ from patchlens import PatchlensError
 from patchlens.testing import ROWS, save_tiny_model
 from support import ROOT, close
 from test_plugins import HOOK, install
+from test_probe_runs import examples
 
 TASK = [{**row, "id": f"{copy}-{i}"} for copy in range(12) for i, row in enumerate(ROWS)]
 MORTAL = """
@@ -31,6 +32,13 @@ class Mortal(Method):
             Path(FOLDER, "died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         yield Pid.columns(example_id=[p.id for p in prompts], pid=os.getpid())
+    def follow_ups(self, context):
+        return [Pid(example_id=f"later {i}", pid=0) for i in range(6)]
+    def run_follow_up(self, model, row):
+        if row.example_id == "later 4" and not Path(FOLDER, "died later").exists():
+            Path(FOLDER, "died later").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield Pid(example_id=row.example_id, pid=os.getpid())
 """
 
 
@@ -40,9 +48,11 @@ def test_two_workers_give_the_rows_of_a_local_run(tiny):
     plugins = ["mortal.py", ROOT / "examples/head_swap.py"]
     with patchlens.Lab("ray.duckdb", model=tiny, plugins=plugins, ray="local", workers=2) as lab:
         pids = lab.run("mortal", task=TASK).frame()
-        assert Path("died").exists()
-        assert sorted(pids["example_id"]) == sorted(row["id"] for row in TASK)
-        assert pids["pid"].n_unique() > 1
+        assert Path("died").exists() and Path("died later").exists()
+        later = [f"later {i}" for i in range(6)]
+        assert sorted(pids["example_id"]) == sorted([*(row["id"] for row in TASK), *later])
+        for ids in (later, [row["id"] for row in TASK]):
+            assert pids.filter(pids["example_id"].is_in(ids))["pid"].n_unique() > 1
 
         listening = [
             c.laddr.ip
@@ -64,6 +74,14 @@ def test_two_workers_give_the_rows_of_a_local_run(tiny):
             close(*(run.frame().sort("example_id", "layer", "head")["value"] for run in (spread, local)))
             assert spread.info["fingerprint"] == local.info["fingerprint"]
         assert lab.run("attribution", task=ROWS, params={"confirm": 2}).frame("attribution_exact").height == 24
+
+        task, params = examples("abc"), {"label": "kind,time", "edits": "scale mlp_out:0 by=2"}
+        spread, local = (
+            lab.run("probing", task=task, params=params),
+            patchlens.run("probing", tiny, task, params=params),
+        )
+        close(*(run.frame().sort("subset", "label", "layer")["score"] for run in (spread, local)), 1e-3)
+        close(*(run.tensor("c/kind/linear/1/weight") for run in (spread, local)), 1e-3)
         with pytest.raises(PatchlensError, match="Did you mean 'subject'"):
             lab.run("patching", task=TASK, params={"positions": "subjet"})
 

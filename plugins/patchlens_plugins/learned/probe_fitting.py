@@ -1,40 +1,73 @@
 """Fits many probes at once. Features are [probe, example, feature], already scaled."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
-MLP_WIDTHS = (128, 64, 32)
+HIDDEN_WIDTHS = {"linear": (), "mlp": (128, 64, 32)}
 
 
-def standardize(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
-    """Scale by the training examples alone. A feature that only rounding varies is left at zero."""
+class Scaling(NamedTuple):
+    """To mean 0 and variance 1 in training. What does not vary there has an infinite spread, and so becomes 0."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def apply(self, x: Tensor) -> Tensor:
+        return (x - self.mean).div_(self.spread).float()
+
+
+class Layer(NamedTuple):
+    weight: Tensor  # [probe, input, output]
+    bias: Tensor  # [probe, 1, output]
+
+
+class Fitted(NamedTuple):
+    on_train: Tensor  # [labelling, probe, example]
+    on_test: Tensor
+    layers: list[Layer]  # For the first labelling.
+
+
+def feature_scaling(train: Tensor) -> Scaling:
+    """A feature that only rounding varies counts as constant."""
     mean, spread = train.mean(-2, keepdim=True), train.std(-2, keepdim=True, correction=0)
-    spread = spread.where(spread > 1e-5 * mean.abs() + 1e-12, torch.inf)
-    return (train - mean).div_(spread), (test - mean).div_(spread)
+    return Scaling(mean, spread.where(spread > 1e-5 * mean.abs() + 1e-12, torch.inf))
 
 
-def scale_numbers(train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
-    """Labels in float64, as float32 of unit variance in training. Unlike features they are exact, at any offset."""
-    train, test = train - train[0], test - train[0]  # The mean of equal numbers is then exactly 0.
-    size = train.abs().max().item() or 1.0  # Squares of these neither overflow nor vanish.
-    train, test = train / size, test / size
-    mean, spread = train.mean(), train.std(correction=0).item() or torch.inf
-    return ((train - mean) / spread).float(), ((test - mean) / spread).float()
+def label_scaling(train: Tensor) -> Scaling:
+    """For numbers in float64. Unlike features they are exact, so any difference counts, at any offset."""
+    offsets = train - train[0]  # The spread of equal numbers is then exactly 0.
+    spread = offsets.std(correction=0)
+    return Scaling(train[0] + offsets.mean(), spread.where(spread > 0, torch.inf))
 
 
-def least_squares(x: Tensor, targets: Tensor, test: Tensor, ridge: float) -> tuple[Tensor, Tensor]:
-    """Ridge regression for [labelling, example] targets. Returns [labelling, probe, example] on both sets."""
-    x64, y = x.double(), targets.double().T
+def count_weights(features: int, hidden: tuple[int, ...], classes: int) -> int:
+    return sum((inputs + 1) * outputs for inputs, outputs in pairwise((features, *hidden, classes or 1)))
+
+
+def least_squares(x: Tensor, targets: Tensor, test: Tensor, ridge: float) -> Fitted:
+    """Ridge regression for [labelling, example] targets of mean 0."""
+    device = x.device if _has_float64(x.device) else "cpu"
+    x64, y, test64 = (part.to(device).double() for part in (x, targets.T, test))
     dual = x.shape[1] < x.shape[2]
     gram = x64 @ x64.mT if dual else x64.mT @ x64
     gram.diagonal(dim1=1, dim2=2).add_(ridge * x.shape[1])
     weights = (
         x64.mT @ torch.linalg.solve(gram, y.expand(len(x), -1, -1)) if dual else torch.linalg.solve(gram, x64.mT @ y)
     )
-    return (x64 @ weights).permute(2, 0, 1), (test.double() @ weights).permute(2, 0, 1)
+    seen, unseen = ((side @ weights).permute(2, 0, 1).float().to(x.device) for side in (x64, test64))
+    return Fitted(seen, unseen, [Layer(weights[..., :1], torch.zeros(len(x), 1, 1))])
+
+
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.zeros(1, device=device).double()
+    except TypeError:  # As on Apple's MPS.
+        return False
+    return True
 
 
 def descend(
@@ -48,7 +81,7 @@ def descend(
     rate: float,
     batch: int,
     seed: int,
-) -> tuple[Tensor, Tensor]:
+) -> Fitted:
     """The same by Adam, for a ReLU network. With `classes`, the targets and predictions are class numbers.
 
     Every probe starts from the same weights and sees the same batches, so its result does not depend on its group.
@@ -80,7 +113,7 @@ def descend(
                 optimizer.step()
     with torch.no_grad():
         seen, unseen = (predict(side).argmax(-1) if classes else predict(side)[..., 0] for side in (x, test))
-    return seen, unseen
+    return Fitted(seen, unseen, [Layer(weight[0], bias[0]) for weight, bias in layers])
 
 
 def score(predicted: Tensor, true: Tensor, classes: int, counted: Tensor | None = None) -> Tensor:

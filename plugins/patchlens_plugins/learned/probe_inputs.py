@@ -4,6 +4,7 @@ A probe that meets the same input in training and in testing scores well on any 
 is decided by the tokens up to its position, and it shows which word stands there, whatever came before.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,9 +15,12 @@ from torch import Tensor
 
 from patchlens import Model, PatchlensError, Prompt
 from patchlens_plugins.learned import probe_items
+from patchlens_plugins.learned.probe_features import Subset
 from patchlens_plugins.learned.probe_items import NO_KEY, Numbers
 from patchlens_plugins.learned.probe_labels import Labels
-from patchlens_plugins.learned.splits import COMMON_SHARE, Likeness, Tie
+from patchlens_plugins.learned.splits import COMMON_SHARE, Likeness, Split, Tie, split_examples
+
+_OTHER_HOLD_OUT = "If a probe may meet the same text in training and testing, use -P held_out=prefix or prompt."
 
 
 @dataclass(frozen=True)
@@ -150,7 +154,46 @@ class Inputs:
         return self.model.decode(prompt.tokens[index] for index in prompt.positions(span)).strip().casefold()
 
 
-def likenesses_of(subsets: Sequence[Inputs]) -> list[Likeness]:
+def split_subsets(subsets: Sequence[Inputs], test_share: float, seed: int) -> list[Subset]:
+    """All subsets are split at once, since a problem or an entity may be in several."""
+    examples = [prompt.example for inputs in subsets for prompt in inputs.prompts]
+    ties = [own for inputs in subsets for own in inputs.ties()]
+    split = split_examples(examples, test_share, seed, ties, _likenesses_of(subsets), _OTHER_HOLD_OUT)
+    return [_subset(inputs, split) for inputs in subsets]
+
+
+def _subset(inputs: Inputs, split: Split) -> Subset:
+    """A subset with its sides. Says what cannot be scored."""
+    examples = [prompt.example for prompt in inputs.prompts]
+    name = examples[0].subset
+    where = f" in subset {name}" if name else ""
+    is_test = torch.tensor([split.sides[example.id] == "test" for example in examples])
+    groups = torch.tensor([split.groups[example.id] for example in examples])
+    tested = int(is_test.sum())
+    if min(tested, len(examples) - tested) < 2:
+        raise PatchlensError(
+            f"Too few unrelated examples to split{where}: {tested} of {len(examples)} fall to the test side, and "
+            "each side needs 2. Examples stay together if they share a prompt, problem, entity or probed text. "
+            f"Add more varied ones. {_OTHER_HOLD_OUT}"
+        )
+    for tag, labels in inputs.labels.items():
+        if len(labels.values[~is_test].unique()) == 1:
+            print(f"The tag {tag!r} has one value in training{where}, so its probes learn nothing.", file=sys.stderr)
+        elif not labels.classes and len(labels.values[is_test].unique()) == 1:
+            print(f"The tag {tag!r} has one value in testing{where}, so it has no R².", file=sys.stderr)
+    unseen = inputs.unseen(is_test)
+    if unscored := (~unseen.any(1)).nonzero()[:, 0].tolist():
+        print(
+            f"Tokens {', '.join(map(str, unscored))} have no score{where}: there, every test example has the same "
+            "input as a training example. -P held_out=prompt scores them all the same.",
+            file=sys.stderr,
+        )
+    return Subset(
+        name, examples, inputs.indices(), dict(inputs.labels), is_test, groups[is_test], unseen, list(inputs.prompts)
+    )
+
+
+def _likenesses_of(subsets: Sequence[Inputs]) -> list[Likeness]:
     """The likenesses of all subsets' prompts, in that order. Prompts of two subsets are never alike."""
     total, start = sum(len(inputs.prompts) for inputs in subsets), 0
     keys, decided = dict[tuple[str, str], list[Hashable]](), Counter[tuple[str, str]]()

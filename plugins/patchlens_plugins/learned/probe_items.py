@@ -6,8 +6,7 @@ Ties by all of them would join any natural text into one group.
 """
 
 from collections.abc import Sequence
-from itertools import chain
-from os.path import commonprefix
+from itertools import chain, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,8 @@ _SAME_NUMBER = 0.25  # Numbers agree if they are within this many standard devia
 
 def item_keys(texts: Sequence[Sequence[int]], labels: Labels) -> Numbers:
     """For each text of token ids, the number of the run that it is known by, or NO_KEY."""
-    opening = len(commonprefix(texts))  # Such as solved examples: often most of the text, and no part of an item.
+    # What all begin with, such as solved examples, is often most of the text, and no part of an item.
+    opening = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))))
     lengths = np.array([len(text) - opening for text in texts])
     tokens = np.fromiter(chain.from_iterable(text[opening:] for text in texts), np.int64)
     owners, ends = np.repeat(np.arange(len(texts)), lengths), lengths.cumsum()
@@ -59,7 +59,8 @@ def labels_agree(key: Numbers, example: Numbers, labels: Labels) -> Flags:
     low, high = np.full(key.max() + 1, np.inf), np.full(key.max() + 1, -np.inf)
     np.minimum.at(low, key, values[example])
     np.maximum.at(high, key, values[example])
-    return np.less_equal(high - low, 0 if labels.classes else _SAME_NUMBER * values.std())
+    agree: Flags = high - low <= (0 if labels.classes else _SAME_NUMBER * values.std())
+    return agree
 
 
 def is_common(key: Numbers, example: Numbers, labels: Labels) -> Flags:

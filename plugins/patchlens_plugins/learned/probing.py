@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from math import prod
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,21 +24,20 @@ from patchlens import (
     View,
     grouped,
     option,
-    progress,
     required,
 )
 from patchlens_plugins.learned import probe_fitting
-from patchlens_plugins.learned.probe_inputs import Inputs, likenesses_of
-from patchlens_plugins.learned.probe_labels import Labels, read_labels
-from patchlens_plugins.learned.splits import Split, has_own_split, split_examples
+from patchlens_plugins.learned.probe_features import Features, Place, Subset
+from patchlens_plugins.learned.probe_fitting import HIDDEN_WIDTHS, Scaling
+from patchlens_plugins.learned.probe_inputs import Inputs, split_subsets
+from patchlens_plugins.learned.probe_labels import read_labels
+from patchlens_plugins.learned.probe_saving import probe_name, saved_probes
+from patchlens_plugins.learned.splits import has_own_split
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FEATURES_AT_ONCE = 2**27  # On a CPU. Beside a GPU, 16 times as many.
-_FITTED_AT_ONCE = 2**23
-_PROMPTS_AT_ONCE = 256
-_OTHER_HOLD_OUT = "If a probe may meet the same text in training and testing, use -P held_out=prefix or prompt."
+_MULTIPLY_ADDS_PER_FOLLOW_UP = 2**34  # A second or two of fitting on a CPU: what a kill may cost.
 
 
 class Probe(Row):
@@ -72,14 +69,13 @@ class Sample(Row):
     split: str = required("train or test.")
 
 
-@dataclass(frozen=True)
-class _Sides:
-    """How one subset is split."""
+class _FollowUp(NamedTuple):
+    """The probes of one subset at some layers."""
 
-    subset: str | None
-    is_test: Tensor  # [example]
-    groups: Tensor  # [test example]: the same number for related examples.
-    unseen: Tensor  # [token, test example]: whether it counts towards the score.
+    subset: Subset
+    layers: list[int]
+    saved: Collection[str]  # The kinds of probe that are saved.
+    features: Features  # One for the whole run, so that the next follow-up finds its layers already read.
 
 
 class Probing(Method):
@@ -114,7 +110,11 @@ class Probing(Method):
     learning_rate: float = option(3e-3, "Adam's step size.", gt=0)
     ridge: float = option(1e-4, "The penalty of linear regression, per example, on features of unit variance.", gt=0)
     batch_size: int = option(128, "Examples per step.", ge=1)
+    save_mib: float = option(
+        64, "The room for saved probes, in MiB. Each kind is saved whole or not at all, linear first.", ge=0
+    )
 
+    joins_chunks = True
     tables = (Probe, Sample)
     views = (
         View(
@@ -159,105 +159,86 @@ class Probing(Method):
     def run(self, model: Model, prompts: list[Prompt]) -> Results:
         return ()  # A probe needs all examples at once. The host records which of them are used.
 
-    def finish(self, context: Context) -> Results:
-        model = context.model
-        used = set(context.sql("SELECT example_id FROM examples WHERE run_id = $run")["example_id"])
-        examples = [example for example in context.examples if example.id in used]
+    def follow_ups(self, context: Context) -> list[_FollowUp]:
+        model, layers = context.model, context.model.layers(self.site, self.layers)
+        subsets, features = self._subsets(context, layers), Features(self.site, layers, "each" in self.positions)
+        saved, found = self._kinds_to_save(model, subsets, features), []
+        for subset in subsets:
+            probes, width = features.shape(model, subset)
+            # The first layer is most of a probe's work. A linear probe counts as 4 wide.
+            per_example = width * self.epochs * sum(max(HIDDEN_WIDTHS[kind], default=4) for kind in set(self.probe))
+            per_layer = probes * len(subset.labels) * len(subset.examples) * per_example
+            step = max(1, _MULTIPLY_ADDS_PER_FOLLOW_UP // per_layer)
+            found += [_FollowUp(subset, layers[i : i + step], saved, features) for i in range(0, len(layers), step)]
+        return found
+
+    def _subsets(self, context: Context, layers: list[int]) -> list[Subset]:
+        examples = context.examples
+        if self.correct_only or self.skip_unequal:
+            used = set(context.sql("SELECT example_id FROM examples WHERE run_id = $run")["example_id"])
+            examples = [example for example in examples if example.id in used]
         labels = {tag: read_labels(examples, tag, self.target) for tag in self.label}
-        layers = model.layers(self.site, self.layers)
         is_embedding = self.site in ("embed", "resid_pre") and layers == [0]
-
-        subsets = grouped(example.subset for example in examples)
-        by_subset = [self.prompts_for(model, [examples[e] for e in members]) for members in subsets]
         inputs = []
-        for members, prompts in zip(subsets, by_subset, strict=True):
+        for members in grouped(example.subset for example in examples):
+            prompts = context.tokenize([examples[e] for e in members])
             own_labels = {tag: label.of(members) for tag, label in labels.items()}
-            inputs.append(Inputs(model, prompts, own_labels, self.positions, self.held_out, is_embedding))
-        in_order = [examples[e] for members in subsets for e in members]
-        ties = [own for part in inputs for own in part.ties()]
-        split = split_examples(in_order, self.test_share, self.seed, ties, likenesses_of(inputs), _OTHER_HOLD_OUT)
-        all_sides = [self._sides(part, split) for part in inputs]
-        ids = [example.id for example in examples]
-        yield Sample.columns(example_id=ids, split=[split.sides[name] for name in ids])
+            inputs.append(Inputs(context.model, prompts, own_labels, self.positions, self.held_out, is_embedding))
+        return split_subsets(inputs, self.test_share, self.seed)
 
-        with progress("fitting probes", len(subsets)) as advance:
-            for part, sides in zip(inputs, all_sides, strict=True):
-                for features, names in self._features(model, part, layers):
-                    scaled = probe_fitting.standardize(features[:, ~sides.is_test], features[:, sides.is_test])
-                    train, test = (side.to(model.device) for side in scaled)
-                    for tag, label in part.labels.items():
-                        yield from self._fit(train, test, label, sides, label=tag, **names)
-                advance(1)
+    def _kinds_to_save(self, model: Model, subsets: list[Subset], features: Features) -> list[str]:
+        kinds, mib = list[str](), 0.0
+        for kind in sorted(set(self.probe)):
+            for subset in subsets:
+                probes, width = features.shape(model, subset)
+                for _, classes in subset.labels.values():
+                    weights = probe_fitting.count_weights(width, HIDDEN_WIDTHS[kind], classes)
+                    mib += len(features.layers) * probes * weights * 4 / 2**20
+            if mib <= self.save_mib:
+                kinds.append(kind)
+            elif self.save_mib:
+                print(f"The {kind} probes are not saved. That needs save_mib={int(mib) + 1}.", file=sys.stderr)
+        return kinds
 
-    def _sides(self, inputs: Inputs, split: Split) -> _Sides:
-        prompts, subset = inputs.prompts, inputs.prompts[0].example.subset
-        where = f" in subset {subset}" if subset else ""
-        is_test = torch.tensor([split.sides[prompt.id] == "test" for prompt in prompts])
-        groups = torch.tensor([split.groups[prompt.id] for prompt in prompts])
-        tested = int(is_test.sum())
-        if min(tested, len(prompts) - tested) < 2:
-            raise PatchlensError(
-                f"Too few unrelated examples to split{where}: {tested} of {len(prompts)} fall to the test side, and "
-                "each side needs 2. Examples stay together if they share a prompt, problem, entity or probed text. "
-                f"Add more varied ones. {_OTHER_HOLD_OUT}"
-            )
-        for tag, labels in inputs.labels.items():
-            if len(labels.values[~is_test].unique()) == 1:
-                print(
-                    f"The tag {tag!r} has one value in training{where}, so its probes learn nothing.", file=sys.stderr
-                )
-            elif not labels.classes and len(labels.values[is_test].unique()) == 1:
-                print(f"The tag {tag!r} has one value in testing{where}, so it has no R².", file=sys.stderr)
-        unseen = inputs.unseen(is_test)
-        if unscored := (~unseen.any(1)).nonzero()[:, 0].tolist():
-            print(
-                f"Tokens {', '.join(map(str, unscored))} have no score{where}: there, every test example has the same "
-                "input as a training example. -P held_out=prompt scores them all the same.",
-                file=sys.stderr,
-            )
-        return _Sides(subset, is_test, groups[is_test], unseen)
+    def run_follow_up(self, model: Model, follow_up: _FollowUp) -> Results:
+        subset, layers, saved, features = follow_up
+        if layers[0] == features.layers[0]:
+            sides = ["test" if is_test else "train" for is_test in subset.is_test.tolist()]
+            yield Sample.columns(example_id=[example.id for example in subset.examples], split=sides)
+        for places, x in features.in_groups(model, subset, layers, partial(self.prompts_for, model)):
+            train, test = x[:, ~subset.is_test], x[:, subset.is_test]
+            scaling = probe_fitting.feature_scaling(train)
+            train, test = scaling.apply(train), scaling.apply(test)
+            for tag in subset.labels:
+                yield from self._fit(train, test, scaling, subset, tag, places, saved)
 
-    def _features(self, model: Model, inputs: Inputs, layers: list[int]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-        """[probe, example, feature] for a group of probes that fits in memory, with the columns that name them."""
-        site, is_each = model.site(self.site), inputs.is_each
-        prompts, at = inputs.prompts, inputs.indices()
-        room = 1 if model.device.type == "cpu" else 16
-        step = max(1, room * _FEATURES_AT_ONCE // (len(prompts) * len(at[0]) * prod(site.shape)))
-        for start in range(0, len(layers), step):
-            chosen = layers[start : start + step]
-            x = torch.empty(len(prompts), len(chosen), len(at[0]), *site.shape)
-            for e in range(0, len(prompts), _PROMPTS_AT_ONCE):
-                part = slice(e, e + _PROMPTS_AT_ONCE)
-                x[part] = model.read(prompts[part], self.site, at[part], chosen).values
-            x = x if site.unit == "head" else x[:, :, :, None]  # [example, layer, position, head, feature]
-            x = x.permute(1, 2, 3, 0, 4) if is_each else x.permute(1, 3, 0, 2, 4)[:, None]
-            places = np.indices(x.shape[:3]).reshape(3, -1)
-            count = max(1, room * _FITTED_AT_ONCE // (prod(x.shape[4:]) * max(len(prompts), 512)))
-            for first in range(0, places.shape[1], count):
-                layer, token, head = places[:, first : first + count]
-                names = {"layer": np.array(chosen)[layer], "head": head if site.unit == "head" else None}
-                yield x[layer, token, head].flatten(2), names | {"token_index": token if is_each else None}
-
-    def _fit(self, train: Tensor, test: Tensor, labels: Labels, sides: _Sides, **names: Any) -> Results:
-        classes, device = labels.classes, train.device
-        seen, unseen = labels.values[~sides.is_test], labels.values[sides.is_test]
-        tokens = [0] * len(train) if names["token_index"] is None else names["token_index"].tolist()
-        counted = sides.unseen[tokens].to(device)
-        if not classes:
-            seen, unseen = probe_fitting.scale_numbers(seen, unseen)
-        seen, unseen = seen.to(device), unseen.to(device)
+    def _fit(
+        self,
+        train: Tensor,
+        test: Tensor,
+        scaling: Scaling,
+        subset: Subset,
+        tag: str,
+        places: list[Place],
+        saved: Collection[str],
+    ) -> Results:
+        (values, classes), device = subset.labels[tag], train.device
+        label_scaling = None if classes else probe_fitting.label_scaling(values[~subset.is_test])
+        values = label_scaling.apply(values) if label_scaling else values
+        seen, unseen = values[~subset.is_test].to(device), values[subset.is_test].to(device)
+        counted = subset.unseen[[place.token_index or 0 for place in places]].to(device)
         shuffled = seen[torch.randperm(len(seen), generator=torch.Generator().manual_seed(self.seed))]
         targets = torch.stack([seen, shuffled])
         for probe in dict.fromkeys(self.probe):
             if probe == "linear" and not classes:
-                on_train, on_test = probe_fitting.least_squares(train, targets, test, self.ridge)
+                on_train, on_test, layers = probe_fitting.least_squares(train, targets, test, self.ridge)
             else:
-                on_train, on_test = probe_fitting.descend(
+                on_train, on_test, layers = probe_fitting.descend(
                     train,
                     targets,
                     test,
                     classes=classes,
-                    hidden=probe_fitting.MLP_WIDTHS if probe == "mlp" else (),
+                    hidden=HIDDEN_WIDTHS[probe],
                     epochs=self.epochs,
                     rate=self.learning_rate,
                     batch=self.batch_size,
@@ -265,12 +246,15 @@ class Probing(Method):
                 )
             error = None
             if classes:
-                error = probe_fitting.accuracy_error(on_test[0] == unseen, counted, sides.groups.to(device))
+                error = probe_fitting.accuracy_error(on_test[0] == unseen, counted, subset.groups.to(device))
             yield Probe.columns(
-                **names,
-                subset=sides.subset,
+                layer=[place.layer for place in places],
+                head=[place.head for place in places],
+                token_index=[place.token_index for place in places],
+                subset=subset.name,
                 site=self.site,
                 position=",".join(self.positions),
+                label=tag,
                 probe=probe,
                 measure="accuracy" if classes else "r2",
                 score=probe_fitting.score(on_test[0], unseen, classes, counted),
@@ -280,6 +264,9 @@ class Probing(Method):
                 n_test=counted.sum(1),
                 stderr=error,
             )
+            if probe in saved:
+                names = [probe_name(subset.name, tag, probe, place) for place in places]
+                yield from saved_probes(names, layers, scaling, label_scaling)
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:
