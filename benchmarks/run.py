@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+import calls
 import gpu
 import methods
 import studies
@@ -20,6 +21,8 @@ PARTS = {
     "yardsticks": sweeps.yardsticks,
     "training": training.epochs,
     "methods": methods.compare,
+    "calls": calls.one_prompt,
+    "steering": calls.steering,
     "spectrum": methods.spectrum,
     "shapes": sweeps.shapes,
     "plugin": sweeps.plugin,

@@ -20,9 +20,9 @@ def _counted(name):
     """A study's seconds, the tokens that a pass per prompt and variant would take, and its products' operations."""
     count, blocks, product = Counter(), Executor.blocks, kernels._product
 
-    def counting_blocks(executor, plan):
+    def counting_blocks(executor, plan, *prefixes):
         count["tokens"] += sum(map(len, plan.tokens)) * (plan.n_variants or 1)
-        return blocks(executor, plan)
+        return blocks(executor, plan, *prefixes)
 
     def counting_product(x, weight, bias):
         count["operations"] += 2 * x.numel() * len(weight)

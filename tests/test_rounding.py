@@ -178,3 +178,11 @@ def test_pythia_in_half_precision():
         for replay in (True, False)
     )
     close(fast.frame()["value"], plain.frame()["value"], 0.01)
+
+
+@pytest.mark.parametrize("method", ["attribution", "generate", "path-patching", "logit-lens"])
+def test_other_methods_measure_their_noise_and_say_so(lab, method, capsys):
+    task = [Example("a", [5, 9, 33], 3, 4, [6, 9, 33]), Example("b", [5, 9, 33, 2], 3, 4, [5, 9, 34, 2])]
+    run = lab.run(method, task=task, model_options={"dtype": "bfloat16"})
+    assert 1e-3 < run.info["audit_error"] < 0.5
+    assert f"rounding moved a logit by up to {run.info['audit_error']:.2g}" in capsys.readouterr().err

@@ -169,3 +169,14 @@ def test_running_out_of_memory_shrinks_one_call_only():
     with hook:
         gathered(model, prompts, reads)
     assert sizes == [sum(len(prompt.tokens) for prompt in prompts)]
+
+
+def test_a_metric_that_runs_the_model_does_not_undo_the_shrinking():
+    model = patchlens.load(family_model("llama3"))
+
+    def greedy(output):
+        output.model.logits([[3]])
+        raise MemoryError
+
+    with pytest.raises(patchlens.PatchlensError, match="Out of memory"):
+        list(model.gradients([[3, 4]], [Read("z")], patchlens.Metric("greedy", greedy)))

@@ -98,7 +98,7 @@ def check_task(task: str | type[Task] | Task, options: Mapping[str, Any] | None 
             save_tiny_model(Path(folder) / "model", text=text, max_position_embeddings=2**15, **sizes)
         )
         for prompt in model.tokenize(sample):
-            assert (prompt.answer is None) == (prompt.example.answer is None), (
+            assert bool(prompt.right_answers) == (prompt.example.answer is not None), (
                 f"The answer of {prompt.id} has no tokens."
             )
             if prompt.example.corrupt_prompt is not None or prompt.example.swaps:

@@ -130,8 +130,8 @@ class Audit:
 
     def _measure_noise(self, plan: Plan) -> None:
         """In half precision: how far rounding moves the unedited model's logits, whatever the run reads."""
-        distinct = list(dict(zip(plan.tokens, plan.prompts, strict=True)).items())
-        count = max(1, min(_NOISE_PROMPTS, _NOISE_TOKENS // max(map(len, plan.tokens))))
+        distinct = list({prompt.tokens: prompt for prompt in plan.prompts}.items())
+        count = max(1, min(_NOISE_PROMPTS, _NOISE_TOKENS // max(len(tokens) for tokens, _ in distinct)))
         tokens, prompts = zip(*distinct[:: -(-len(distinct) // count)], strict=True)
         sample = Plan(prompts, tokens).reading_logits(self.adapter, [[len(row) - 1] for row in tokens])
         gauge = _Gauge(sample, 0, self._unembed)

@@ -41,7 +41,7 @@ class Executor:
         self.audit = Audit(adapter, self.lens.unembed, self._rerun)
         self.turn = _turns.setdefault(adapter.final_norm, threading.RLock())
         self.pool: Pool | None = None
-        self._sharers, self._state = 0, object()
+        self._sharers, self._calls, self._state = 0, 0, object()
         self._parameters = list(adapter.module.parameters())
         self._hook_tables = [t for m in adapter.module.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
 
@@ -67,10 +67,13 @@ class Executor:
     def in_use(self) -> Iterator[None]:
         """Held for one call. No other thread runs the model meanwhile."""
         with self.turn, self.sharing():
+            self._calls += 1
             try:
                 yield
             finally:
-                self.budget.restore()
+                self._calls -= 1
+                if not self._calls:  # A metric may make a call within a call.
+                    self.budget.restore()
 
     def _forget(self) -> None:
         self.pool = None
