@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -59,6 +61,14 @@ def caught(raw, tokens, path, *, output=False):
     for hook in hooks:
         hook.remove()
     return torch.cat(seen)
+
+
+def spying(module, look):
+    """Within the block, `look` sees each input of a module, and replay stays on in spite of the hook."""
+    stack = ExitStack()
+    stack.enter_context(mock.patch("patchlens_models.alterations.Alterations.refresh", lambda *_: None))
+    stack.enter_context(module.register_forward_pre_hook(lambda _, args: look(args[0])))
+    return stack
 
 
 def prontoqa_text():

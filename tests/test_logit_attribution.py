@@ -28,10 +28,11 @@ def test_attn_bias_is_the_share_of_the_bias(kind, scale):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_shares_that_do_not_add_up_are_refused(dtype):
+def test_shares_that_do_not_add_up_are_refused(dtype, monkeypatch):
     raw = tiny_model().to(dtype)
     model = patchlens.load(raw, tokenizer=tiny_tokenizer())
     assert not patchlens.run("logit-attribution", model, ROWS).frame().filter(site="attn_bias")["share"].abs().max()
+    monkeypatch.setattr(model.adapter, "refresh", lambda: None)  # The adapter's own checks would refuse it first.
     raw.model.layers[1].self_attn.o_proj.register_forward_hook(lambda _, __, out: out * 1.2)
     with pytest.raises(PatchlensError, match="The shares of example .* add up to"):
         patchlens.run("logit-attribution", model, ROWS)

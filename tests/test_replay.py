@@ -11,7 +11,7 @@ from patchlens import Edit, PatchlensError, Read
 from patchlens.engine.passes import kernels
 from patchlens.engine.replay import attention
 from patchlens.engine.scheduling import executor
-from support import FAMILIES, close, family_model
+from support import FAMILIES, close, family_model, spying
 
 SITES = [
     "embed",
@@ -151,7 +151,7 @@ def test_every_site_on_real_models(name):
 
 def tokens_through(model, layer):
     seen = []
-    return seen, model.adapter.layers[layer].register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    return seen, spying(model.adapter.layers[layer], lambda x: seen.append(x.shape[1]))
 
 
 def test_only_what_an_edit_can_change_is_computed():
@@ -174,11 +174,11 @@ def test_batches_shrink_after_running_out_of_memory():
     prompts, edits = model.tokenize([[3, 4, 5, 6], [3, 4, 9]]), model.each(Edit("z", at="all"))
     wanted, room = model.sweep(prompts, edits, "kl").values, [12]
 
-    def squeeze(_, args):
-        if args[0].shape[1] > room[0]:
+    def squeeze(x):
+        if x.shape[1] > room[0]:
             raise torch.OutOfMemoryError
 
-    with model.adapter.layers[2].register_forward_pre_hook(squeeze):
+    with spying(model.adapter.layers[2], squeeze):
         close(model.sweep(prompts, edits, "kl").values, wanted)
         room[0] = 0
         with pytest.raises(PatchlensError, match="Out of memory"):

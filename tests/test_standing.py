@@ -10,7 +10,7 @@ import by_hand
 import patchlens
 from patchlens import Edit, Example, Method, PatchlensError, Row, Saved, StandingEdit
 from patchlens.testing import ROWS
-from support import close
+from support import caught, close
 
 TASK = [Example("a", [0, 5, 9, 33], 3, 4, [0, 6, 9, 33]), Example("b", [0, 8, 40, 41, 2], 5, 6, [0, 7, 40, 41, 2])]
 VECTOR = torch.linspace(-1, 2, 32)
@@ -164,3 +164,12 @@ def test_a_plugin_adds_a_kind_and_edits_are_part_of_a_runs_identity(tiny):
 def test_mistakes_are_named(lab, method, edits, message):
     with pytest.raises(PatchlensError, match=message):
         lab.run(method, task=TASK, params={"edits": edits})
+
+
+def test_generated_tokens_take_the_mean_of_whole_reference_prompts(lab, model):
+    written = lab.run("generate", task=TASK, params={"edits": "mean mlp_out:1 at=generated", "max_tokens": 6}).frame()
+    prompts = [example.prompt for example in TASK]
+    mean = torch.cat([caught(model.adapter.module, tokens, "mlp", output=True)[1] for tokens in prompts]).mean(0)
+    wanted = model.generate(prompts, 6, [Edit("mlp_out", 1, at="generated", value=mean)])
+    assert written["token_ids"].to_list() == [list(generation.tokens) for generation in wanted]
+    assert [generation.tokens for generation in wanted] != [plain.tokens for plain in model.generate(prompts, 6)]

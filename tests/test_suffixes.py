@@ -9,7 +9,7 @@ import torch
 import by_hand
 import patchlens
 from patchlens import Activations, Edit, Example, Read
-from support import FAMILIES, close, family_model
+from support import FAMILIES, close, family_model, spying
 from test_replay import SITES, random_prompts
 
 
@@ -85,7 +85,7 @@ def test_gradients_equal_plain_passes_and_finite_differences_in_every_family(nam
 
 def tokens_through(model):
     seen = []
-    return seen, model.adapter.layers[1].mlp.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[1]))
+    return seen, spying(model.adapter.layers[1].mlp, lambda x: seen.append(x.shape[1]))
 
 
 def test_gradients_touch_only_the_tokens_from_the_first_that_is_read():
@@ -146,7 +146,7 @@ def test_attention_is_skipped_where_all_of_its_output_is_overwritten():
     model = patchlens.load(family_model("llama3"))
     prompts, twins = random_prompts(random.Random(0), model)
     variants, held, seen = model.each(Edit("z", value=twins)), [Edit("z", value=prompts)], []
-    with model.adapter.layers[2].self_attn.q_proj.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[1])):
+    with spying(model.adapter.layers[2].self_attn.q_proj, lambda x: seen.append(x.shape[1])):
         ours = model.sweep(prompts, variants, "kl", held).values
     assert max(seen) <= sum(len(prompt.tokens) for prompt in prompts) < len(prompts) * len(variants)
     close(ours, patchlens.load(family_model("llama3"), replay=False).sweep(prompts, variants, "kl", held).values, 1e-3)
@@ -158,11 +158,11 @@ def test_running_out_of_memory_shrinks_one_call_only():
     reads = [Read("z", "all")]
     wanted = gathered(model, prompts, reads)
 
-    def squeeze(_, args):
-        if args[0].shape[1] > 12:
+    def squeeze(x):
+        if x.shape[1] > 12:
             raise RuntimeError("MPS backend out of memory")
 
-    with model.adapter.layers[2].register_forward_pre_hook(squeeze):
+    with spying(model.adapter.layers[2], squeeze):
         for (_, [(_, ours)]), (_, [(_, theirs)]) in zip(gathered(model, prompts, reads), wanted, strict=True):
             close(ours, theirs)
     sizes, hook = tokens_through(model)

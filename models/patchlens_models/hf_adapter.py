@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from patchlens import Adapter, Attend, Family, PatchlensError, Site, Tap, standard_sites
 from patchlens_models import hf_attention, hf_observer
+from patchlens_models.alterations import Alterations
 from patchlens_models.borrowed import faster, overriding
 from patchlens_models.derived import AttentionOutput, carried_back
 from patchlens_models.projections import MergedHead, Weights, bias_of, in_features, input_for, is_plain, matrix_of
@@ -41,6 +42,10 @@ class HuggingFaceAdapter(Adapter):
             self._find_parts(family)
         if len(set(self.layers)) < self.n_layers:
             raise PatchlensError("This model runs one module as several layers. Give each layer a copy of its own.")
+        self._alterations = Alterations(self, type(config))
+
+    def refresh(self) -> object:
+        return self._alterations.refresh(self)
 
     def _find_stream(self) -> None:
         modules, config = list(self.base.modules()), self.config

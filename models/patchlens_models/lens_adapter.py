@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from patchlens import Adapter, Tap, standard_sites
+from patchlens_models.alterations import Alterations
 from patchlens_models.borrowed import faster, overriding
 from patchlens_models.derived import AttentionOutput
 
@@ -38,6 +39,10 @@ class LensAdapter(Adapter):
                 del self.sites[site]
         if getattr(config, "parallel_attn_mlp", False):
             del self.sites["resid_mid"]
+        self._alterations = Alterations(self)
+
+    def refresh(self) -> object:
+        return self._alterations.refresh(self)
 
     def weights(self) -> Mapping[str, Tensor]:
         return {**self.bridge.state_dict(), "W_E": self.bridge.W_E, "W_U": self.head.weight}

@@ -99,6 +99,13 @@ class Adapter(ABC):
         """For the checks: the logits of the model as it runs without patchlens, if that is not what `forward` does."""
         return None
 
+    def refresh(self) -> object:
+        """Called before each use, since a user may alter a loaded model. It updates `sites` and `replay_limit`.
+
+        Returns a value that differs from the last one if anything but the weights makes the model compute otherwise.
+        """
+        return None
+
     def active(self) -> AbstractContextManager[object]:
         """Held around every pass. Whatever it changes in the model, it puts back."""
         return nullcontext()

@@ -45,6 +45,7 @@ class Model:
 
     @property
     def _call(self) -> Call:
+        self.executor.refresh()
         return Call(self.executor, self.seed, self._standing, partial(Output, self))
 
     def under(self, standing: Standing | None) -> Model:
@@ -225,8 +226,9 @@ class Model:
         prompts, metric = self.tokenize(prompts), self.metric(metric)
         variants = [variants] if isinstance(variants, Edit) else list(variants)
         check_cells(len(prompts) * len(variants))
+        call = self._call
         with self.executor.in_use(), torch.no_grad():
-            values = sweep(self._call, prompts, edits_of(base), variants, metric)
+            values = sweep(call, prompts, edits_of(base), variants, metric)
         return Sweep(values[:, 1:], values[:, 0], prompts, variants)
 
     def gradients(

@@ -99,6 +99,7 @@ class Replacements:
         if subset not in self._pools and ((site, at), subset) not in self._means:
             raise PatchlensError(f"There is no reference for the subset {subset!r}, which the task itself lacks.")
         if self.kind == "resample":
+            at = _before_generation(prompts[group[0]], at)
             drawn = {e: self._draw(prompts[e], self._pools[subset], site, at) for e in group}
             at_end = [
                 drawn[e].positions(at)[len(drawn[e].positions(at)) - len(p.positions(at)) :] if e in drawn else ()
@@ -137,6 +138,11 @@ def _other_than(own: Sequence[Example], alike: list[Example], everything: list[E
     )
 
 
+def _before_generation(prompt: Prompt, at: str) -> str:
+    """A reference prompt is not continued, so all of it stands for the two parts of a generation."""
+    return "all" if at in ("prompt", "generated") and at not in prompt.spans else at
+
+
 def _text(example: Example) -> object:
     return example.prompt if isinstance(example.prompt, str) else tuple(example.prompt)
 
@@ -144,6 +150,7 @@ def _text(example: Example) -> object:
 def _mean(model: Model, prompts: list[Prompt], site: str, at: str, kind: Kind) -> Activations:
     if site == "pattern" and len({len(prompt.tokens) for prompt in prompts}) > 1:
         raise PatchlensError("Patterns of prompts that differ in length have no mean. Ablate z instead.")
+    at = _before_generation(prompts[0], at)
     wanted = [prompt.positions(at) for prompt in prompts]
     width = max(map(len, wanted))
     if not width:

@@ -42,8 +42,21 @@ class Executor:
         self.turn = _turns.setdefault(adapter.final_norm, threading.RLock())
         self.pool: Pool | None = None
         self._sharers, self._calls, self._state = 0, 0, object()
-        self._parameters = list(adapter.module.parameters())
-        self._hook_tables = [t for m in adapter.module.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
+        self._settings = object()
+        self._find_parts()
+
+    def _find_parts(self) -> None:
+        module = self.adapter.module
+        self._parameters = list(module.parameters())
+        self._hook_tables = [t for m in module.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
+
+    def refresh(self) -> None:
+        """Catch up with whatever the user has done to the model since the last call."""
+        with self.turn:
+            if not self._calls and (settings := self.adapter.refresh()) != self._settings:
+                self._settings = settings
+                self._find_parts()
+                self._forget()
 
     @contextmanager
     def sharing(self) -> Iterator[None]:
