@@ -4,12 +4,34 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from patchlens import Adapter, Family, PatchlensError, verify
 from patchlens_models.finetunes import unwrapped
 from patchlens_models.hf_adapter import HuggingFaceAdapter
+from patchlens_models.offloading import device_of, is_offloaded, resident
 
 # The attention functions that patchlens's own can stand in for.
 _USUAL_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/", "paged|")
+
+
+class _OffloadedAdapter(HuggingFaceAdapter):
+    """The lens reads the weights of the final norm and the unembedding, so those two are kept at hand."""
+
+    def __init__(self, model: Any, family: Family | None) -> None:
+        super().__init__(model, family)
+        self.final_norm = resident(self.final_norm)
+        if type(self._head) is torch.nn.Linear:
+            self._head, self._merged_head = resident(self._head), None
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.embedding)
+
+
+def _adapter(model: Any, family: Family | None) -> HuggingFaceAdapter:
+    kind = _OffloadedAdapter if any(map(is_offloaded, model.modules())) else HuggingFaceAdapter
+    return kind(model, family)
 
 
 def adapt(model: Any, families: Mapping[str, Family]) -> Adapter:
@@ -22,7 +44,7 @@ def adapt(model: Any, families: Mapping[str, Family]) -> Adapter:
     attends_ahead = getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True)
     if config.model_type in families and not attends_ahead:
         try:
-            adapter = HuggingFaceAdapter(model, families[config.model_type])
+            adapter = _adapter(model, families[config.model_type])
         except AttributeError:  # Its owner has replaced a part.
             return _best_fit(model, [])
         return adapter if _is_only_a_shape(model) else verify(adapter, quick=True)
@@ -49,7 +71,7 @@ def _best_fit(model: Any, families: Iterable[Family]) -> Adapter:
     fits, reasons = [], []
     for family in [*layouts.values(), None]:
         try:
-            fits.append(verify(HuggingFaceAdapter(model, family), quick=True))
+            fits.append(verify(_adapter(model, family), quick=True))
         except (AttributeError, StopIteration, PatchlensError) as error:
             reasons.append(str(error) or "Its layers or final norm were not found.")
     config = model.config.get_text_config()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from patchlens_models.borrowed import faster, overriding
+from patchlens_models.offloading import is_offloaded, weight_of
 
 # Long unit vectors keep a large bias from rounding the weights away in half precision. A power of two scales exactly.
 _LENGTH = 256
@@ -20,7 +21,7 @@ _LENGTH = 256
 
 def is_plain(module: Any) -> bool:
     """Whether the module's `weight` is what it applies. A weight that is offloaded to disk is not there to be read."""
-    return type(module) in (nn.Linear, Conv1D) and not (module.weight.is_meta and hasattr(module, "_hf_hook"))
+    return type(module) in (nn.Linear, Conv1D) and not is_offloaded(module)
 
 
 def _innermost(module: nn.Module) -> Any:
@@ -95,6 +96,9 @@ class Weights(Mapping[str, Tensor]):
         self._makers: dict[str, Callable[[], Tensor]] = {name: p.detach for name, p in model.named_parameters()}
         modules = {"W_E": model.get_input_embeddings(), "W_U": model.get_output_embeddings()}
         for name, module in model.named_modules():
+            if is_offloaded(module):
+                own = dict(module.named_parameters(recurse=False))
+                self._makers |= {f"{name}.{part}": partial(weight_of, module, part) for part in own}
             # The attributes are those of an adapter, of a layer that was trained whole, and of a 4-bit layer.
             is_wrapped = any(hasattr(module, mark) for mark in ("base_layer", "original_module", "quant_state"))
             if is_wrapped and hasattr(module, "weight"):
@@ -120,8 +124,7 @@ def _merged_weight(module: Any, dtype: torch.dtype) -> Tensor:
         matrix = matrix_of(module, like)
         return matrix if isinstance(layer, Conv1D) else matrix.T
     if layer is module:
-        weight: Tensor = module.weight
-        return weight
+        return weight_of(module, "weight")
     rows = apply(module, torch.arange(layer.num_embeddings, device=like.device))
     scale: Tensor | float = getattr(layer, "embed_scale", 1.0)  # Gemma's embedding multiplies its rows.
     return (rows / scale).to(rows.dtype)

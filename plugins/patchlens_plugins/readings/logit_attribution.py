@@ -77,7 +77,7 @@ class LogitAttribution(Method):
         tokens = torch.stack([answers_of(prompts), *wrong], 1)
         adapter, head, stream = model.adapter, model.adapter.head, reads["resid_post"]
         final = stream[:, -1]
-        columns = head.weight.detach()[tokens].float() * adapter.logit_scale  # [example, token, d_model]
+        columns = head.weight.detach()[tokens].to(final) * adapter.logit_scale  # [example, token, d_model]
         signs = columns.new_tensor([1.0, -1.0][: tokens.shape[1]])
 
         parts = _writers(model, reads)
@@ -89,7 +89,7 @@ class LogitAttribution(Method):
         shares = {site: piece.unflatten(1, parts[site].shape[1:3]) for site, piece in zip(parts, pieces, strict=True)}
         bias = columns @ model.normalize(torch.zeros_like(final[0]))
         if head.bias is not None:
-            bias += head.bias.detach()[tokens] * adapter.logit_scale
+            bias += head.bias.detach()[tokens].to(final) * adapter.logit_scale
         shares["bias"] = bias[:, None, None]
         total = torch.stack([share.sum((1, 2)) for share in shares.values()]).sum(0)
         if cap := adapter.logit_cap:
@@ -140,7 +140,6 @@ def _rounding(dtype: torch.dtype) -> float:
 
 def _check_total(prompts: list[Prompt], total: Tensor, logits: Tensor, allowed: Tensor) -> None:
     """All are [example, token]."""
-    logits = logits.to(total.device)
     for example, token in ((total - logits).abs() > allowed).nonzero().tolist():
         raise PatchlensError(
             f"The shares of example {prompts[example].id!r} add up to {float(total[example, token]):.4g}, and its "

@@ -1,7 +1,5 @@
 """From any residual vector to logits, as the model would do it, in float32."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -23,10 +21,16 @@ class Lens:
         return self.project(self.normalize(x))
 
     def normalize(self, x: Tensor, like: Tensor | None = None) -> Tensor:
-        norm = self.adapter.final_norm
+        """Like all that the lens gives, the result is on the model's first device, wherever the norm and head are."""
+        norm, device = self.adapter.final_norm, self.adapter.device
         state = {name: tensor.detach().float() for name, tensor in norm.named_parameters()}
-        x = x.float().to(self.adapter.head.weight.device)
-        apply: Callable[[Tensor], Tensor] = lambda x: torch.func.functional_call(norm, state, (x,))  # noqa: E731
+        norm_device = next((tensor.device for tensor in state.values()), device)
+
+        def apply(x: Tensor) -> Tensor:
+            normed: Tensor = torch.func.functional_call(norm, state, (x,))
+            return normed.to(device)
+
+        x = x.float().to(norm_device)
         if like is None:
             return apply(x)
         # A norm is an affine map times a scale, and its derivative at zero is that map.
