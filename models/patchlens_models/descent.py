@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, softplus
 
 from patchlens import PatchlensError
 from patchlens_models import checkpoints
@@ -24,6 +24,18 @@ class Diverged(PatchlensError):
             f"The training diverged: by epoch {epoch} its numbers were no longer finite. "
             "Lower -P learning_rate or -P weight_decay, and run it again."
         )
+
+
+def loss_in_float64(logits: Tensor, labels: Tensor) -> Tensor:
+    """In float32, cross-entropy below 1e-7 rounds away, and training that has reached it spikes."""
+    return cross_entropy(logits.double(), labels)
+
+
+def loss_in_float32(logits: Tensor, labels: Tensor) -> Tensor:
+    """For a device that may lack float64: log(1 + the odds against the label), in which small odds survive."""
+    labels = labels[:, None]
+    others = logits.scatter(1, labels, torch.finfo(logits.dtype).min).logsumexp(1, keepdim=True)
+    return softplus(others - logits.gather(1, labels)).mean()
 
 
 class Descent:
@@ -42,6 +54,7 @@ class Descent:
             fused=True,
             capturable=self.on_cuda,
         )
+        self._loss = loss_in_float64 if self.parameters[0].is_cpu or self.on_cuda else loss_in_float32
         self.epoch, self.curves = 0, list[list[float]]()
         self._step: Callable[[], None] = self._eager_step
         self._until_capture = 3 if self.on_cuda and recipe["layers"] == 1 else -1
@@ -67,15 +80,18 @@ class Descent:
         logits, labels = self.sides[0]
         self.optimizer.zero_grad()
         with torch.enable_grad():
-            # In float32, losses below 1e-7 round away, and training that has reached them spikes.
-            cross_entropy(logits().double(), labels).backward()
+            self._loss(logits(), labels).backward()
         self.optimizer.step()
 
     def _capture(self) -> None:
         """Record the step as a CUDA graph, once a few eager steps have made the optimizer's state."""
         self.optimizer.zero_grad()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            self._eager_step()
+        device = self.parameters[0].device
+        with torch.cuda.device(device):
+            graph = torch.cuda.CUDAGraph()
+            # torch's own stream for captures stays on the first device that it saw, and records nothing of another's.
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+                self._eager_step()
         self._step = graph.replay
 
     @torch.no_grad()
@@ -89,8 +105,8 @@ class Descent:
     def _measure(self) -> None:
         row: list[float] = [self.epoch]
         for function, labels in self.sides:
-            logits = function().double()
-            row += [float(cross_entropy(logits, labels)), float((logits.argmax(-1) == labels).double().mean())]
+            logits = function()
+            row += [float(self._loss(logits, labels)), int((logits.argmax(-1) == labels).sum()) / len(labels)]
         if not all(map(math.isfinite, row)):
             raise Diverged(self.epoch)
         self.curves.append(row)

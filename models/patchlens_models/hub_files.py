@@ -10,6 +10,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from patchlens import PatchlensError, digest_files
 
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -154,7 +156,7 @@ def explained(name: str) -> Iterator[None]:
             f"Check the name, the revision and the network. If the model is gated or private, ask for access at "
             f"https://huggingface.co/{name} and run `hf auth login`."
         ) from error
-    except PatchlensError:
+    except (PatchlensError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         hint = " If you trust its code, add -M trust_remote_code=true." if "trust_remote_code" in str(error) else ""

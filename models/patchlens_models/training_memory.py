@@ -14,14 +14,18 @@ _HEADS = 4
 
 
 def check_fits(recipe: dict[str, Any], data: Data, device: str) -> None:
-    on_gpu = torch.device(device).type == "cuda"
-    total = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
-    needed, limit = bytes_needed(recipe, data), _USABLE_SHARE * total
+    needed, limit = bytes_needed(recipe, data), _USABLE_SHARE * _memory_of(torch.device(device))
     if needed > limit:
         raise PatchlensError(
             f"This training needs about {needed / 2**30:,.1f} GiB, and the limit on {device} is {limit / 2**30:,.1f} "
             f"GiB ({_USABLE_SHARE:.0%} of its memory). Choose a smaller -P width or -P layers, or fewer -T rows."
         )
+
+
+def _memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return torch.mps.recommended_max_memory() if device.type == "mps" else int(psutil.virtual_memory().total)
 
 
 def bytes_needed(recipe: dict[str, Any], data: Data) -> int:

@@ -1,11 +1,13 @@
 """How much the engine holds at once. Every batch and block gets its size from here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from math import prod
 
 import torch
 
 from patchlens.contracts.adapter import Adapter
+from patchlens.errors import PatchlensError
 
 _CPU_BYTES = 2**29  # A CPU has more, but larger batches only fall out of its cache.
 _CPU_TOKENS = 2048
@@ -31,6 +33,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
+@contextmanager
+def explaining_memory(doing: str, advice: str) -> Iterator[None]:
+    """For work that cannot be cut smaller: running out of memory becomes an error that says what to do."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        # The allocator's own words say how much was asked for, and how much there is.
+        raise PatchlensError(f"Out of memory while {doing}. {advice}\n{error}".strip()) from error
+
+
 class Budget:
     """For one model: half the free memory of its fullest device, or a fixed amount on a CPU."""
 
@@ -48,6 +62,18 @@ class Budget:
     def restore(self) -> None:
         """What was too large for one call says nothing about the next."""
         self._share = 1.0
+
+    def refusal(self) -> PatchlensError:
+        """For an example that does not fit by itself. Call it once the failed attempt's tensors are gone."""
+        free = {device: found for device in self._devices if (found := free_bytes(device)) is not None}
+        limit = ""
+        if free:
+            fullest = min(free, key=free.__getitem__)
+            limit = f": the limit is the {free[fullest] / 2**30:.1f} GiB that are free on {fullest}"
+        return PatchlensError(
+            f"Out of memory, even with one example at a time{limit}. Use shorter prompts, -M dtype=bfloat16, "
+            "or -M device_map=auto on several GPUs."
+        )
 
     @property
     def bytes(self) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from patchlens.contracts.adapter import Adapter, ModelSource
+from patchlens.engine.budget import explaining_memory
 from patchlens.engine.model import Model
 from patchlens.errors import PatchlensError
 from patchlens.host.fingerprint import UNKNOWABLE, fingerprint
@@ -21,7 +22,9 @@ from patchlens.host.registry import Registry
 
 def choose_device(device: str | None) -> str:
     if device in (None, "auto"):
-        return "cuda" if torch.cuda.is_available() else "cpu"
+        if torch.cuda.is_available():
+            return "cuda"
+        return "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -104,17 +107,22 @@ class ModelRequest:
             return Model(self.target.adapter, self.target.metrics | metrics)
         if isinstance(self.target, Adapter):
             return Model(self.target, metrics)
-        assert self.source
         device = choose_device(self.device)
         if isinstance(self.target, str):
             resolved = self.resolve() if self._resolved is None else self._resolved
-            adapter = self.source.load(self.target, device, self.registry)
+            adapter = self._load(device)
             origin = Origin(self.target, resolved.get("revision"), self.options)
         else:
-            adapter = self.source.load(self.target, device, self.registry)
+            adapter = self._load(device)
             origin = replace(_origin(adapter), options=self.options)
         vars(adapter)["_origin"] = origin
         return Model(adapter, metrics)
+
+    def _load(self, device: str) -> Adapter:
+        assert self.source
+        advice = "Use -M dtype=bfloat16, -M device_map=auto or --device cpu."
+        with explaining_memory(f"loading the model on {device}", advice):
+            return self.source.load(self.target, device, self.registry)
 
 
 def _origin(adapter: Adapter) -> Origin:

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from patchlens.contracts.adapter import Adapter
+from patchlens.engine.budget import is_out_of_memory
 from patchlens.engine.checks.sample import Sample
 from patchlens.engine.edits import Edit, Read
 from patchlens.engine.model import Model
@@ -64,9 +65,9 @@ def check_adapter(adapter: Adapter, *, quick: bool = False) -> Iterator[Check]:
 def _problem_of(check: Callable[[], str | None]) -> str | None:
     try:
         return check()
-    except torch.OutOfMemoryError:
-        raise PatchlensError("Out of memory while checking the model. Use -M dtype=bfloat16.") from None
     except Exception as error:
+        if is_out_of_memory(error):  # That is no fault of a site.
+            raise PatchlensError("Out of memory while checking the model. Use -M dtype=bfloat16.") from error
         return f"{type(error).__name__}: {error}"
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from patchlens.contracts.adapter import Adapter
+from patchlens.engine.budget import is_out_of_memory
 from patchlens.engine.passes.precision import Widened, is_half
 from patchlens.engine.passes.tap import Tap
 
@@ -69,9 +70,9 @@ class Sample:
     def _error_with(self, sites: Iterable[str]) -> str | None:
         try:
             self._run(sites)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             return f"{type(error).__name__}: {error}"
         return None
 

@@ -23,9 +23,18 @@ def attention_dtype(q: Tensor) -> torch.dtype:
     return torch.float64 if q.is_cpu else torch.float32
 
 
+def has_float64(device: torch.device | str) -> bool:
+    """Apple's MPS has none."""
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
 def wider_than(dtype: torch.dtype, device: torch.device) -> list[torch.dtype]:
     """The wider dtypes that the device has, narrowest first."""
-    offered = [torch.float32] if device.type == "mps" else [torch.float32, torch.float64]
+    offered = [torch.float32, torch.float64] if has_float64(device) else [torch.float32]
     return [wide for wide in offered if wide.itemsize > dtype.itemsize]
 
 
