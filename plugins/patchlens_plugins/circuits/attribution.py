@@ -12,6 +12,7 @@ import torch
 from patchlens import (
     Context,
     Edit,
+    Gradients,
     Listed,
     Method,
     Model,
@@ -74,7 +75,6 @@ class Attribution(Method):
     )
     confirm: int = option(0, "How many of the largest to patch exactly.", ge=0, le=10_000)
 
-    joins_chunks = True
     tables = (Estimate, Exact)
     views = (
         View(
@@ -94,6 +94,10 @@ class Attribution(Method):
     headline = (
         "SELECT * EXCLUDE (run_id) FROM attribution_summary WHERE run_id = $run ORDER BY abs(estimate) DESC LIMIT 10"
     )
+
+    @property
+    def joins_chunks(self) -> bool:  # type: ignore[override]
+        return self.level == "nodes"  # One example can have a million edges.
 
     def unused_options(self) -> Mapping[str, str]:
         return {"site": "level=nodes"} if self.level == "edges" else {}
@@ -134,13 +138,9 @@ class Attribution(Method):
         totals = {site: torch.zeros(len(target), len(model.layers(site)), _units(model, site)) for site in sites}
         for edits in self._along_the_way(model, target, source, at):
             for found in model.gradients(target, [Read(site, at) for site in sites], self.metric, edits):
-                reads = [Read(site, [at[e] for e in found.examples]) for site in sites]
-                theirs = model.read_many([source[e] for e in found.examples], reads)
-                ours = model.read_many([target[e] for e in found.examples], reads) if edits else found.activations
-                for site, new, old, gradient in zip(sites, theirs, ours, found.gradients, strict=True):
-                    product = new.values.sub_(old.values).mul_(gradient.values).sum(2)  # Over positions.
-                    by_unit = product.view(*product.shape[:2], _units(model, site), -1)
-                    totals[site][found.examples] += by_unit.sum(-1).cpu()
+                for site, estimate in zip(sites, _products(model, target, source, found, bool(edits)), strict=True):
+                    totals[site][found.examples] += estimate
+                del found  # It would stay in memory while the next batch is computed.
         for site, total in totals.items():
             (layers, indices), unit = np.indices(total.shape[1:]), model.site(site).unit
             yield Estimate.columns(
@@ -154,20 +154,21 @@ class Attribution(Method):
 
     def _edges(self, model: Model, target: list[Prompt], source: list[Prompt]) -> Results:
         senders = np.array(edges.senders(model), dtype=object).T[:, :, None]
-        for examples, change in edges.changes(model, target, source):
-            ours, theirs = [target[e] for e in examples], [source[e] for e in examples]
-            totals: dict[tuple[End, ...], torch.Tensor] = {}
-            for edits in self._along_the_way(model, ours, theirs, "all"):
-                for trace in model.trace(ours, edges.traced_sites(model), self.metric, edits):
-                    for receivers, estimate in edges.estimates(model, trace, change):
-                        total = totals.setdefault((*receivers,), torch.zeros(len(ours), *estimate.shape[1:]))
-                        total[trace.examples] += estimate.cpu() / self.steps
-            for ends, total in totals.items():
-                site, layer, head = senders[:, : total.shape[1]]
-                to = dict(zip(("to_site", "to_layer", "to_head"), np.array(ends, dtype=object).T, strict=True))
-                yield Estimate.columns(
-                    example_id=example_ids(ours, 3), site=site, layer=layer, head=head, **to, estimate=total
-                )
+        totals: dict[tuple[End, ...], torch.Tensor] = {}
+        for edits in self._along_the_way(model, target, source, model.differing(target, source)):
+            for trace in model.trace(target, edges.traced_sites(model), self.metric, edits):
+                ours, theirs = [target[e] for e in trace.examples], [source[e] for e in trace.examples]
+                for receivers, term in edges.estimates(model, trace, ours, theirs):
+                    if receivers not in totals:
+                        totals[receivers] = torch.zeros(len(target), *term.shape[1:])
+                    totals[receivers][trace.examples] += term.cpu() / self.steps
+                del trace  # Its graph would stay while the next one is made.
+        for receivers, total in totals.items():
+            site, layer, head = senders[:, : total.shape[1]]
+            to = dict(zip(("to_site", "to_layer", "to_head"), np.array(receivers, dtype=object).T, strict=True))
+            yield Estimate.columns(
+                example_id=example_ids(target, 3), site=site, layer=layer, head=head, **to, estimate=total
+            )
 
     def finish(self, context: Context) -> Results:
         if not self.confirm:
@@ -180,18 +181,12 @@ class Attribution(Method):
         used = set(context.sql("SELECT example_id FROM examples WHERE run_id = $run")["example_id"])
         target, source = self._pairs(context.tokenize([e for e in context.examples if e.id in used]))
         if self.level == "nodes":
-            sweeps = [model.sweep(target, [Edit(*row[:4], at="all", value=source) for row in top.rows()], self.metric)]
+            sweep = model.sweep(target, [Edit(*row[:4], at="all", value=source) for row in top.rows()], self.metric)
+            exact = sweep.values - sweep.baseline[:, None]
         else:
-            chosen, sweeps = [(End(*row[:3]), End(*row[4:])) for row in top.rows()], []
-            for examples, change in edges.changes(model, target, source):
-                ours = [target[e] for e in examples]
-                sweeps.append(model.sweep(ours, edges.exact_edits(model, ours, change, chosen), self.metric))
-        for sweep in sweeps:
-            yield Exact.columns(
-                example_id=example_ids(sweep.prompts, 2),
-                **top.to_dict(as_series=False),
-                exact=sweep.values - sweep.baseline[:, None],
-            )
+            chosen = [(End(*row[:3]), End(*row[4:])) for row in top.rows()]
+            exact = edges.exact_effects(model, target, source, chosen, self.metric)
+        yield Exact.columns(example_id=example_ids(target, 2), **top.to_dict(as_series=False), exact=exact)
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:
@@ -215,6 +210,18 @@ class Attribution(Method):
         panel.tick_params(labelsize=8)
         panel.set_xlabel(f"change in {run.params['metric']}")
         panel.legend()
+
+
+def _products(
+    model: Model, target: list[Prompt], source: list[Prompt], found: Gradients, is_between: bool
+) -> Iterator[torch.Tensor]:
+    """For each site, [example, layer, unit]: the change from target to source, times the gradient."""
+    reads = [Read(gradient.site, gradient.positions) for gradient in found.gradients]
+    theirs = model.read_many([source[e] for e in found.examples], reads)
+    ours = model.read_many([target[e] for e in found.examples], reads) if is_between else found.activations
+    for new, old, gradient in zip(theirs, ours, found.gradients, strict=True):
+        product = new.values.sub_(old.values).mul_(gradient.values).sum(2)  # Over positions.
+        yield product.view(*product.shape[:2], _units(model, gradient.site), -1).sum(-1).cpu()
 
 
 def _units(model: Model, site: str) -> int:

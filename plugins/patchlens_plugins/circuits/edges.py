@@ -3,13 +3,13 @@
 A sender is the embedding, a head or an MLP. A receiver is one head's q, k or v, an MLP, or the logits.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from patchlens import Activations, Edit, Model, Prompt, Read, Trace
+from patchlens import Activations, Edit, Model, Prompt, Read, Trace, grouped
 
 STREAM_SITES = {"resid_pre", "resid_mid", "resid_post", "attn_out"}
 
@@ -32,18 +32,19 @@ def senders(model: Model) -> list[End]:
     return ends
 
 
-def changes(model: Model, target: Sequence[Prompt], source: Sequence[Prompt]) -> Iterator[tuple[list[int], Tensor]]:
-    """Some examples, and [example, sender, position, d_model]: how each sender's output differs in the source."""
-    reads = [Read("resid_pre", "all", [0]), Read("result", "all"), Read("mlp_out", "all")]
-    for examples, (ours,) in model.stream_variants(target, (), reads):
-        theirs = model.read_many([source[e] for e in examples], reads)
-        embed, heads, mlp = (new.values.sub_(old.values) for new, old in zip(theirs, ours, strict=True))
-        del ours, theirs
-        change = heads.new_empty(len(examples), len(senders(model)), *embed.shape[2:])
-        by_layer = change[:, 1:].unflatten(1, (model.n_layers, -1))
-        change[:, :1], by_layer[:, :, :-1], by_layer[:, :, -1] = embed, heads.transpose(2, 3), mlp
-        del heads
-        yield examples, change
+def _changes(model: Model, target: Sequence[Prompt], source: Sequence[Prompt], at: range) -> Tensor:
+    """[example, sender, position, d_model]: how each sender's output differs in the source."""
+    where, width = [at] * len(target), model.site("resid_pre").shape[0]
+    change = torch.zeros(len(target), len(senders(model)), len(at), width, device=model.device)
+    by_layer = change[:, 1:].unflatten(1, (model.n_layers, -1))
+    for side, sign in ((source, 1), (target, -1)):
+        for examples, positions, (stream, heads, mlp) in model.stream(side, ["resid_pre", "result", "mlp_out"], where):
+            for i, (e, own) in enumerate(zip(examples, positions, strict=True)):
+                here = slice(own[0] - at.start, own[-1] + 1 - at.start)
+                change[e, 0, here].add_(stream[i, 0], alpha=sign)
+                by_layer[e, :, :-1, here].add_(heads[i].transpose(1, 2), alpha=sign)
+                by_layer[e, :, -1, here].add_(mlp[i], alpha=sign)
+    return change
 
 
 def _stream(model: Model, receiver: End) -> tuple[str, int]:
@@ -53,47 +54,76 @@ def _stream(model: Model, receiver: End) -> tuple[str, int]:
     return "resid_mid" if receiver.site == "mlp_in" and "resid_mid" in model.sites else "resid_pre", receiver.layer
 
 
-def estimates(model: Model, trace: Trace, change: Tensor) -> Iterator[tuple[list[End], Tensor]]:
-    """Receivers, and [example, earlier sender, receiver] estimates, one input of one layer at a time."""
+def estimates(
+    model: Model, trace: Trace, target: Sequence[Prompt], source: Sequence[Prompt]
+) -> Iterator[tuple[tuple[End, ...], Tensor]]:
+    """For the traced pairs: receivers, and [example, earlier sender, receiver] terms that add up to their estimates.
 
-    length = trace.activations["resid_pre", 0].shape[1]
-    if len(trace.examples) < len(change) or length < change.shape[2]:
-        change = change[trace.examples, :, -length:]
+    An estimate is a sum over the positions at which a pair can differ. In a large model the senders' outputs take
+    megabytes at each, so the sum is taken over as many positions at a time as fit beside the trace.
+    """
+    first = min(at.start for at in model.differing(target, source))
+    positions = range(first, len(target[0].tokens))
+    floats = len(target) * len(senders(model)) * model.site("resid_pre").shape[0]
+    step = max(1, model.budget.bytes // (torch.float32.itemsize * floats))
+    for start in range(0, len(positions), step):
+        at = positions[start : start + step]
+        yield from _terms(model, trace, _changes(model, target, source, at), at)
+
+
+def _terms(model: Model, trace: Trace, change: Tensor, at: range) -> Iterator[tuple[tuple[End, ...], Tensor]]:
+    """What some positions add to the estimates, one input of one layer at a time."""
 
     def through(site: str, receiver: End) -> Tensor:
+        """The gradient by the residual, along the paths that pass through the receiver."""
         key = site, receiver.layer or 0
-        gradient = trace.gradients[key]
+        gradient, residual = trace.gradients[key], trace.activations[_stream(model, receiver)]
         if receiver.head is not None:
             gradient = gradient * (torch.arange(gradient.shape[2], device=gradient.device) == receiver.head)[:, None]
-        return torch.autograd.grad(
-            trace.activations[key], trace.activations[_stream(model, receiver)], gradient, retain_graph=True
-        )[0]
+        return torch.autograd.grad(trace.activations[key], residual, gradient, retain_graph=True)[0]
 
-    def dot(count: int, gradients: list[Tensor]) -> Tensor:
-        return change[:, :count].flatten(2) @ torch.stack(gradients, 1).flatten(2).to(change).mT
+    def dot(count: int, gradients: Iterable[Tensor]) -> Tensor:
+        here = [gradient[:, at.start : at.stop].to(change, copy=True) for gradient in gradients]
+        return change[:, :count].flatten(2) @ torch.stack(here, 1).flatten(2).mT
 
     for layer in range(model.n_layers):
         before = 1 + layer * (model.n_heads + 1)
         for site in "qkv":
-            ends = [End(site, layer, head) for head in range(model.site(site).shape[0])]
-            yield ends, dot(before, [through(site, end) for end in ends])
+            ends = tuple(End(site, layer, head) for head in range(model.site(site).shape[0]))
+            yield ends, dot(before, (through(site, end) for end in ends))
         mlp = End("mlp_in", layer, None)
-        yield [mlp], dot(before + model.n_heads * ("resid_mid" in model.sites), [through("mlp_out", mlp)])
-    yield [End("logits", None, None)], dot(change.shape[1], [trace.gradients["resid_post", model.n_layers - 1]])
+        yield (mlp,), dot(before + model.n_heads * ("resid_mid" in model.sites), [through("mlp_out", mlp)])
+    yield (End("logits", None, None),), dot(change.shape[1], [trace.gradients["resid_post", model.n_layers - 1]])
 
 
-def exact_edits(
-    model: Model, prompts: Sequence[Prompt], change: Tensor, edges: Sequence[tuple[End, End]]
-) -> list[Edit]:
-    """For each edge, the edit by which its receiver alone sees its sender's change."""
-    order, edits = senders(model), []
-    for sender, receiver in edges:
-        stream, layer = _stream(model, receiver)
-        edit = Edit(
-            stream, layer, at="all", value=Activations(change[:, [order.index(sender)]], stream, [layer]), add=True
-        )
-        if receiver.layer is not None:
-            site = "mlp_out" if receiver.site == "mlp_in" else receiver.site
-            edit = Edit(site, layer, receiver.head, at="all", value=model.read(prompts, site, "all", [layer], [edit]))
-        edits.append(edit)
-    return edits
+def exact_effects(
+    model: Model, target: Sequence[Prompt], source: Sequence[Prompt], edges: Sequence[tuple[End, End]], metric: str
+) -> Tensor:
+    """[example, edge]: the change in the metric when the receiver alone sees its sender's output on the source."""
+    effects, at = torch.zeros(len(target), len(edges)), model.differing(target, source)
+    for group in grouped((sender.site, sender.layer) for sender, _ in edges):  # These share one read.
+        site, layer, _ = edges[group[0]][0]
+        read = Read("resid_pre", at, [0]) if layer is None else Read(site, at, [layer])
+        for examples, ((old,),) in model.stream_variants(target, (), [read]):
+            ours, where = [target[e] for e in examples], [at[e] for e in examples]
+            change = model.read([source[e] for e in examples], read.site, where, read.layers).values.sub_(old.values)
+            by_head = change if site == "result" else change[..., None, :]
+            step = max(1, model.budget.floats // by_head[..., 0, :].numel())  # Each edit holds a vector per token.
+            for part in torch.tensor(group).split(step):
+                edits = [
+                    _exact_edit(model, ours, where, by_head[..., sender.head or 0, :], receiver)
+                    for sender, receiver in (edges[i] for i in part.tolist())
+                ]
+                sweep = model.sweep(ours, edits, metric)
+                effects[torch.tensor(examples)[:, None], part] = (sweep.values - sweep.baseline[:, None]).cpu()
+    return effects
+
+
+def _exact_edit(model: Model, prompts: Sequence[Prompt], at: Sequence[range], change: Tensor, receiver: End) -> Edit:
+    """The edit by which the receiver alone sees a change of the residual, [example, 1, position, d_model]."""
+    stream, layer = _stream(model, receiver)
+    edit = Edit(stream, layer, at=at, value=Activations(change, stream, [layer]), add=True)
+    if receiver.layer is None:
+        return edit
+    site = "mlp_out" if receiver.site == "mlp_in" else receiver.site
+    return Edit(site, layer, receiver.head, at=at, value=model.read(prompts, site, at, [layer], [edit]))

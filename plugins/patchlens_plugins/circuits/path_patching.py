@@ -127,11 +127,19 @@ class PathPatching(Method):
             units[site].append((layer, unit))
         senders = model.each(Edit("z", at=at, value=corrupt), _sender_layers(self.prepared))
         reads = [Read(site, at, sorted({layer for layer, _ in own})) for site, own in units.items()]
+        layers = {(site, layer) for site, layer, _ in self.prepared}
         held = [Edit("z", at=at, value=prompts)]
-        for examples, (_, *received) in model.stream_variants(prompts, senders, reads, base=held):
-            where = [at[e] for e in examples]
-            variants = [[Edit(x.site, at=where, value=x, units=units[x.site]) for x in inputs] for inputs in received]
-            yield replace(model.sweep([prompts[e] for e in examples], variants, self.metric), variants=senders)
+        keys = max(len(prompt.tokens) for prompt in prompts)
+        # What the receivers hear of every sender can be gigabytes for one long prompt, so senders take turns.
+        floats = max(map(len, at)) * sum(model.budget.floats_of(site, keys) for site, _ in layers)
+        step = max(1, model.budget.bytes // (2 * 4 * floats) - 1)  # In float32 with room for a copy, and the base run.
+        for start in range(0, len(senders), step):
+            some = senders[start : start + step]
+            for examples, (_, *received) in model.stream_variants(prompts, some, reads, base=held):
+                where = [at[e] for e in examples]
+                variants = [[Edit(x.site, at=where, value=x, units=units[x.site]) for x in own] for own in received]
+                yield replace(model.sweep([prompts[e] for e in examples], variants, self.metric), variants=some)
+                del received, variants  # They would stay while the next are read.
 
     @staticmethod
     def plot(run: Run, figure: Figure) -> None:

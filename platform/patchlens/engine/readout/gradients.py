@@ -58,6 +58,7 @@ def gradients(
         work = partial(job.read_gradients, starts, replay)
         for _, found in call.executor.batches(examples, partial(job.needs, starts), work):
             yield found
+            del found  # It would stay in memory while the next batch is computed.
 
 
 def trace(
@@ -68,6 +69,7 @@ def trace(
     for examples in job.of_equal_length():
         for _, found in call.executor.batches(examples, partial(job.needs, starts), job.trace):
             yield found
+            del found  # Its graph would stay in memory while the next one is made.
 
 
 class _Differentiation:
