@@ -1,11 +1,38 @@
 """Starts or joins a Ray cluster, and keeps its actors."""
 
 import os
-from typing import Any
+from collections.abc import Mapping, Sequence
+from math import ceil
+from typing import Any, NamedTuple
 
 import torch
 
 from patchlens.errors import PatchlensError
+
+
+class Staffing(NamedTuple):
+    workers: int
+    gpus: float  # Of each worker. Workers with a fraction share a GPU.
+    threads: int
+
+
+def staffing(machines: Sequence[Mapping[str, float]], count: int | None, spreads: bool) -> Staffing:
+    """How to divide the machines' CPUs and GPUs among `count` workers, or among as many as suit them.
+
+    A worker sees only the GPUs that it asks for. So if its model `spreads` over several, it asks for a machine's all.
+    """
+    cpus = [int(machine.get("CPU", 0)) for machine in machines]
+    gpus = [int(machine["GPU"]) for machine in machines if machine.get("GPU")]
+    all_cpus = max(1, sum(cpus))
+    count = count or (len(gpus) if spreads else sum(gpus)) or len(machines)
+    if count > all_cpus:
+        raise PatchlensError(f"The cluster has {all_cpus} CPUs, which is too few for {count} workers.")
+    threads = min(all_cpus // count, *(own or all_cpus for own in cpus))
+    if count > sum(gpus):
+        return Staffing(count, 1 / ceil(count / sum(gpus)) if gpus else 0, threads)
+    sizes = range(1, max(gpus) + 1) if spreads else [1]
+    # A worker's GPUs are on one machine, and Ray would wait for ever for a worker that has no place.
+    return Staffing(count, max(size for size in sizes if sum(own // size for own in gpus) >= count), threads)
 
 
 class Cluster:
@@ -34,15 +61,22 @@ class Cluster:
                 ) from None
             except (ConnectionError, ValueError) as error:
                 raise PatchlensError(f"Could not reach the Ray cluster at {address}: {error}") from None
-        resources, nodes = ray.cluster_resources(), [node for node in ray.nodes() if node["Alive"]]
-        gpus, cpus = int(resources.get("GPU", 0)), max(1, int(resources.get("CPU", 1)))
-        count = count or gpus or len(nodes)
-        if count > cpus:
-            raise PatchlensError(f"The cluster has {cpus} CPUs, which is too few for {count} workers.")
-        self._threads = min(cpus // count, *(int(node["Resources"].get("CPU", 0)) or cpus for node in nodes))
-        share = 1 / -(-count // gpus) if gpus else 0
-        self._kind = ray.remote(num_cpus=1, num_gpus=share, max_concurrency=2, scheduling_strategy="SPREAD")(Worker)
-        self.actors: list[Any] = [self._kind.remote(self._threads) for _ in range(count)]
+        self._worker, self._count = Worker, count
+        self._staffing: Staffing | None = None
+        self.actors: list[Any] = []
+        self.staff(spreads=False)
+
+    def staff(self, spreads: bool) -> None:
+        """Have the workers that suit a model which `spreads` over several GPUs, or one which does not."""
+        machines = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        wanted = staffing(machines, self._count, spreads)
+        if wanted == self._staffing:
+            return
+        for actor in self.actors:
+            self._ray.kill(actor)
+        needs = self._ray.remote(num_cpus=1, num_gpus=wanted.gpus, max_concurrency=2, scheduling_strategy="SPREAD")
+        self._staffing, self._kind, self._threads = wanted, needs(self._worker), wanted.threads
+        self.actors = [self._kind.remote(self._threads) for _ in range(wanted.workers)]
 
     def replace(self, worker: int) -> None:
         self._ray.kill(self.actors[worker])
