@@ -23,7 +23,7 @@ def device_of(module: Any) -> torch.device:
 def weight_of(module: nn.Module, name: str) -> nn.Parameter:
     if not is_offloaded(module):
         return module.get_parameter(name)
-    from accelerate.utils import align_module_device
+    from accelerate.utils import align_module_device  # type: ignore[import-untyped]
 
     with align_module_device(module):
         return module.get_parameter(name)
