@@ -61,11 +61,27 @@ def test_last_is_the_run_last_asked_for(lab):
     assert patchlens.runs()["run_id"].to_list() == [second.run_id, lens.run_id]
 
 
-def test_a_merged_run_from_a_fast_clock_does_not_stay_last(lab):
+def test_a_run_from_a_fast_clock_does_not_stay_last(lab):
     lab.run("evaluate", task=ROWS)
     with duckdb.connect("store.duckdb") as db:
         db.execute("UPDATE runs SET asked_at = asked_at + INTERVAL 1 DAY")
     assert lab.run("evaluate", task=ROWS[:2]).run_id == patchlens.show("last").run_id
+
+
+def test_a_merge_leaves_last_where_it_is(lab, tiny):
+    ours = lab.run("evaluate", task=ROWS)
+    patchlens.run("histogram", task=ROWS, store="elsewhere.duckdb")
+    newest = patchlens.run("histogram", task=ROWS[:2], store="elsewhere.duckdb")
+    theirs = patchlens.run("evaluate", tiny, ROWS[:2], store="elsewhere.duckdb")
+    patchlens.merge("elsewhere.duckdb")
+    assert patchlens.show("last").run_id == named("run('last')") == named("last_run('evaluate')") == ours.run_id
+    assert named("last_run('histogram')") == newest.run_id  # None was asked for here.
+    assert lab.run("evaluate", task=ROWS[:2]).run_id == named("last_run('evaluate')") == theirs.run_id
+
+
+def test_a_models_folder_is_the_same_however_it_is_spelt(lab):
+    save_tiny_model("m")
+    assert [lab.run("evaluate", name, ROWS).reused for name in ("m", "./m/", "m/")] == [False, True, True]
 
 
 def test_names_in_sql_and_labels_after_force(lab):
@@ -126,6 +142,28 @@ def test_an_options_query_never_takes_another_models_heads_unasked(lab, other):
         query = f"""SELECT layer, head FROM patching_summary JOIN runs USING (run_id) WHERE {condition}
             GROUP BY ALL ORDER BY avg(effect) DESC LIMIT 3"""
         assert ablated(lab, query) == sorted(top_heads(*runs))
+
+
+def test_naming_one_run_does_not_let_a_query_read_others(lab, other):
+    ours, theirs = lab.run("patching", task=ROWS), lab.run("patching", other, ROWS)
+    patchlens.label(ours.run_id, "a")
+    start, top = "SELECT layer, head FROM patching_summary WHERE", "ORDER BY effect DESC LIMIT 3"
+    for query in (
+        f"{start} run_id = run('a') AND layer = 2 OR layer = 1",
+        f"{start} run_id = last_run('patching') AND layer = 2 OR layer = 1",
+        f"{start} run_id <> run('a') {top}",
+        f"{start} run_id = run('a') OR true GROUP BY ALL ORDER BY avg(effect)",
+        "SELECT layer, head FROM (FROM patching_summary ORDER BY effect DESC LIMIT 12) WHERE run_id = run('a')",
+        "SELECT count(*) FROM patching JOIN examples USING (example_id) WHERE patching.run_id = run('a')",
+    ):
+        with pytest.raises(PatchlensError, match="depend on other runs than"):
+            ablated(lab, query)
+    for latest in ("run('last')", "RUN ( 'last' )", "last_run('patching')"):
+        with pytest.raises(PatchlensError, match=f"reads a run of {other}.*{theirs.run_id}"):
+            ablated(lab, f"{start} run_id = {latest} {top}")
+    assert ablated(lab, f"{start} run_id = run('last') {top}", other) == sorted(top_heads(theirs))
+    assert ablated(lab, f"{start} run_id = run('a') {top}", other) == sorted(top_heads(ours))
+    assert len(ablated(lab, f"{start} run_id = run('a') ORDER BY random() LIMIT 3")) == 3
 
 
 class Deciding(Study):

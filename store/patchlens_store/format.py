@@ -55,7 +55,7 @@ RUN_TABLES = (
         ("versions", "JSON", "Versions of Python and of the packages used."),
         ("audit_error", "DOUBLE", "Largest difference in logits between replay and plain passes: the rounding noise."),
         ("fingerprint", "VARCHAR", "Digest of all that decides the numbers. Null if that cannot be known."),
-        ("asked_at", "TIMESTAMP", "When the run was last started, resumed or returned from the store, in UTC."),
+        ("asked_at", "TIMESTAMP", "When this store was last asked for the run, in UTC. Null if it was only merged in."),
     ),
     _table(
         "study_history",
@@ -119,17 +119,20 @@ TABLES = (
     _table("patchlens_format", "Marks the file as a store.", ("version", "INTEGER", "The format's version.")),
 )
 # `run` takes what the command line takes as RUN. `last_run` is the finished run of a method that was last asked for.
+# Runs that were only merged in come before all others.
 MACROS = """
 CREATE OR REPLACE MACRO run(wanted) AS (
     SELECT coalesce(
-        CASE WHEN wanted = 'last' THEN arg_max(r.run_id, r.asked_at) END,
+        CASE WHEN wanted = 'last' THEN arg_max(r.run_id, (r.asked_at NOT NULL, r.asked_at, r.started_at)) END,
         max(r.run_id) FILTER (wanted IN (r.run_id, r.label)),
         CASE WHEN wanted <> '' AND count(*) FILTER (starts_with(r.run_id, wanted)) = 1
             THEN max(r.run_id) FILTER (starts_with(r.run_id, wanted)) END,
         error('No single run has the label or id ''' || wanted || '''. `patchlens runs` lists them.'))
     FROM runs r);
 CREATE OR REPLACE MACRO last_run(wanted) AS (
-    SELECT coalesce(arg_max(r.run_id, r.asked_at), error('There is no finished run of ' || wanted || '.'))
+    SELECT coalesce(
+        arg_max(r.run_id, (r.asked_at NOT NULL, r.asked_at, r.started_at)),
+        error('There is no finished run of ' || wanted || '.'))
     FROM runs r WHERE r.method = wanted AND r.status = 'done')
 """
 

@@ -1,7 +1,8 @@
 """Which runs the rows of a query come from.
 
 The query is not parsed. It is asked again with runs hidden from it: a run is a source if the answer with that run
-alone, among its method's, differs from the answer with none of them.
+alone, among its method's, differs from the answer with none of them. And the answer must stay the same when all runs
+are hidden but its sources and those that it names.
 """
 
 import re
@@ -16,6 +17,7 @@ from patchlens_store.schema import quote, words
 
 Run = dict[str, Any]
 _SHORTEST_ID = 4  # Shorter text starts some run's id by chance.
+_TEXT = r"'((?:[^']|'')*)'"
 
 
 class MixedRuns(StoreError):
@@ -23,7 +25,7 @@ class MixedRuns(StoreError):
 
 
 def rows_of_single_runs(db: Connection, query: str) -> tuple[list[dict[str, Any]], list[Run]]:
-    """The rows of a query that reads one run of each method, unless it names its runs. Also the unnamed runs it read.
+    """The rows of a query that reads one run of each method, unless it names its runs. Also those it read unnamed.
 
     Of runs that repeat one another, as after --force or a merge, it reads the one that the store would return.
     """
@@ -32,55 +34,69 @@ def rows_of_single_runs(db: Connection, query: str) -> tuple[list[dict[str, Any]
         """SELECT run_id, label, method, model, task, status, coalesce(fingerprint, run_id) AS identity FROM runs
         ORDER BY status = 'done' DESC, started_at DESC""",
     )
-    unnamed = _methods_read(db, query) - {run["method"] for run in _named(db, query, runs)}
     answer = records(db, query)
-    if not unnamed:
-        return answer, []
+    tables = _tables_read(db, query)
+    methods = {method for method in tables.values() if method}
+    named, latest = _named(db, query, runs), _latest(db, query, runs)
     sources, repeats = [], []
-    with _hiding(db, unnamed):
-        for method in sorted(unnamed):
+    with _hiding(db, tables):
+        for method in sorted(methods - {run["method"] for run in named + latest}):
             found = _sources(db, query, [run for run in runs if run["method"] == method])
             if len({run["identity"] for run in found}) > 1:
                 raise _ambiguous(method, found)
             sources += found[:1]
             repeats += [run["run_id"] for run in found[1:]]
+        if meant := named + latest + sources:
+            others = [run for run in runs if run not in meant and (run["method"] in methods or "examples" in tables)]
+            _check_unread(db, query, meant, others, repeats)
         if repeats:
             _hide(db, repeats)
             answer = records(db, query)
-    return answer, sources
+    return answer, sources + [run for run in latest if run not in named]
 
 
-def _methods_read(db: Connection, query: str) -> set[str]:
-    """The methods whose tables the query may read, directly or through views."""
-    declared = db.execute("SELECT name, method, coalesce(query, '') FROM declarations").fetchall()
+def _tables_read(db: Connection, query: str) -> dict[str, str | None]:
+    """The tables of results and examples that the query may read, directly or through views, with their methods."""
+    declared = db.execute("SELECT name, method, query FROM declarations").fetchall()
     mentioned: set[str] = set()
     new = words(query)
     while new:
         mentioned |= new
-        new = {word for name, _, view in declared if name in new for word in words(view)} - mentioned
-    return {method for name, method, _ in declared if name in mentioned}
+        new = {word for name, _, view in declared if name in new for word in words(view or "")} - mentioned
+    tables = [*declared, ("examples", None, None)]
+    return {name: method for name, method, view in tables if name in mentioned and not view}
 
 
 def _named(db: Connection, query: str, runs: list[Run]) -> list[Run]:
-    texts = {text.replace("''", "'") for text in re.findall(r"'((?:[^']|'')*)'", query)}
+    """The runs that the query names by id or label."""
+    texts = {text.replace("''", "'") for text in re.findall(_TEXT, query)}
     ids = {text.rstrip("%") for text in texts if len(text.rstrip("%")) >= _SHORTEST_ID}
-    for call in re.findall(r"\brun\(\s*'(?:[^']|'')*'\s*\)", query, re.IGNORECASE):
-        ids.add(db.execute(f"SELECT {call}").fetchall()[0][0])
+    ids |= _values(db, query, rf"\brun\s*\(\s*(?!'last'){_TEXT}\s*\)")
     labels = texts if "label" in words(query) else set()
     return [run for run in runs if run["run_id"].startswith(tuple(ids)) or run["label"] in labels]
 
 
+def _latest(db: Connection, query: str, runs: list[Run]) -> list[Run]:
+    """The runs that the query picks for being last, which says nothing of their model."""
+    ids = _values(db, query, rf"\b(run\s*\(\s*'last'|last_run\s*\(\s*{_TEXT})\s*\)")
+    return [run for run in runs if run["run_id"] in ids]
+
+
+def _values(db: Connection, query: str, call: str) -> set[str]:
+    """What each call of this form in the query gives."""
+    return {db.execute(f"SELECT {found[0]}").fetchall()[0][0] for found in re.finditer(call, query, re.IGNORECASE)}
+
+
 @contextmanager
-def _hiding(db: Connection, methods: Collection[str]) -> Iterator[None]:
-    """Put a temporary view in front of each of these methods' tables. The store's own views then read through it."""
+def _hiding(db: Connection, tables: Collection[str]) -> Iterator[None]:
+    """Put a temporary view in front of each of these tables. The store's own views then read through it."""
     (catalog,) = db.execute("SELECT current_database()").fetchall()[0]
     _hide(db, [])
-    for name, method in db.execute("SELECT name, method FROM declarations WHERE query IS NULL").fetchall():
-        if method in methods:
-            db.execute(
-                f"CREATE TEMP VIEW {quote(name)} AS FROM {quote(catalog)}.main.{quote(name)} "
-                "WHERE NOT list_contains(getvariable('hidden_runs'), run_id)"
-            )
+    for name in tables:
+        db.execute(
+            f"CREATE TEMP VIEW {quote(name)} AS FROM {quote(catalog)}.main.{quote(name)} "
+            "WHERE NOT list_contains(getvariable('hidden_runs'), run_id)"
+        )
     db.execute("SET threads = 1")  # Sums then round alike each time, so that answers can be compared exactly.
     try:
         yield
@@ -92,25 +108,38 @@ def _hide(db: Connection, run_ids: Collection[str]) -> None:
     db.execute("SET VARIABLE hidden_runs = ?::VARCHAR[]", [list(run_ids)])
 
 
+def _answer_without(db: Connection, query: str, hidden: Collection[str]) -> list[str] | None:
+    """The rows while some runs are hidden. Their order counts if the query asks for one."""
+    _hide(db, hidden)
+    db.execute("SELECT setseed(0)").fetchall()  # A query that draws at random then draws the same each time.
+    try:
+        rows = list(map(repr, db.execute(query).fetchall()))
+    except (duckdb.BinderException, duckdb.ConversionException, duckdb.InvalidInputException):
+        return None  # Without rows, a PIVOT lacks its columns.
+    return rows if "order" in words(query) else sorted(rows)
+
+
+def _check_unread(db: Connection, query: str, meant: list[Run], others: list[Run], repeats: list[str]) -> None:
+    """Refuse a query whose answer depends on any of the `others`."""
+    hidden = [run["run_id"] for run in others if run["run_id"] not in repeats]
+    if hidden and _answer_without(db, query, repeats + hidden) != _answer_without(db, query, repeats):
+        raise MixedRuns(
+            f"The query's rows depend on other runs than {' and '.join(map(describe, meant))}. Name each run that it "
+            "should read, and let that hold in every subquery, in every join, and on both sides of an OR."
+        )
+
+
 def _sources(db: Connection, query: str, runs: list[Run]) -> list[Run]:
     """The sources among one method's runs. The search ends at the first that makes the query ambiguous."""
-
-    def answer_without(hidden: set[str]) -> list[str] | None:
-        _hide(db, hidden)
-        try:
-            return sorted(map(repr, db.execute(query).fetchall()))
-        except (duckdb.BinderException, duckdb.ConversionException, duckdb.InvalidInputException):
-            return None  # Without rows, a PIVOT lacks its columns.
-
     everyone = {run["run_id"] for run in runs}
-    without_any = answer_without(everyone)
+    without_any = _answer_without(db, query, everyone)
     found = []
     for run in runs:
-        if answer_without(everyone - {run["run_id"]}) != without_any:
+        if _answer_without(db, query, everyone - {run["run_id"]}) != without_any:
             found.append(run)
             if run["identity"] != found[0]["identity"]:
                 break
-    if not found and answer_without(set()) != without_any:
+    if not found and _answer_without(db, query, set()) != without_any:
         return runs  # No run gives rows alone, so the query joins several.
     return found
 

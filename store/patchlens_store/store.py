@@ -140,7 +140,7 @@ class Store:
     def run(self, name: str) -> dict[str, Any]:
         """The run with this label, or with an id that starts so. `last` is the one last asked for."""
         if name == "last":
-            found = self.records("FROM runs ORDER BY asked_at DESC LIMIT 1", sealed=False)
+            found = self.records("FROM runs ORDER BY asked_at DESC NULLS LAST, started_at DESC LIMIT 1", sealed=False)
         else:
             query = "FROM runs WHERE label = $1 OR ($1 <> '' AND starts_with(run_id, $1))"
             found = self.records(query, [name], sealed=False)
@@ -198,7 +198,8 @@ class Store:
             yield Writer(db, run_id)
 
     def is_last(self, run_id: str) -> bool:
-        return bool(self.run("last")["run_id"] == run_id)
+        last = self.run("last")
+        return bool(last["run_id"] == run_id and last["asked_at"])
 
     def label(self, run_id: str, label: str) -> None:
         """A label passes on from a run that this one repeats, so that a script can label its runs after --force."""

@@ -71,6 +71,7 @@ def merge(store: Store, other: Store) -> list[str]:
         present = dict(db.execute("SELECT run_id, status FROM runs").fetchall())
         done = source.execute("SELECT run_id FROM runs WHERE status = 'done'").fetchall()
         new = [run_id for (run_id,) in done if present.get(run_id) != "done"]
+        asked = db.execute(f"SELECT asked_at, run_id FROM runs {_CHOSEN}", [new]).fetchall()
         for name in run_tables(db):  # A copy of this store may have finished a run that is unfinished here.
             db.execute(f"DELETE FROM {quote(name)} {_CHOSEN}", [new])
         labels = [label for (label,) in db.execute("SELECT label FROM runs WHERE label NOT NULL").fetchall()]
@@ -97,6 +98,9 @@ def merge(store: Store, other: Store) -> list[str]:
             comments = {column.name: column.comment for column in view.columns}
             declare(db, declared[name][1], views=[View(name, view.comment, missing[name], comments)])
         db.execute(f"UPDATE runs SET label = label || '-' || run_id {_CHOSEN} AND label IN ?::VARCHAR[]", [new, labels])
+        db.execute(f"UPDATE runs SET asked_at = NULL {_CHOSEN}", [new])  # `last` goes by what was asked of this store.
+        for row in asked:
+            db.execute("UPDATE runs SET asked_at = ? WHERE run_id = ?", row)
         _merge_links(source, db)
     return new
 

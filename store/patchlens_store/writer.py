@@ -47,7 +47,7 @@ class Writer:
         self.db.execute("INSERT INTO study_history VALUES (?, ?, ?, ?, ?)", [*link, moment])
 
     def _after_all(self, table: str, column: str) -> datetime:
-        """The present, unless a merged run came from a machine whose clock is ahead."""
+        """The present, unless the store was written by a machine whose clock is ahead."""
         (latest,) = self.db.execute(f"SELECT max({column}) FROM {table}").fetchall()[0]
         return max(now(), latest + timedelta(microseconds=1)) if latest else now()
 

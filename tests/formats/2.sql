@@ -218,14 +218,16 @@ CREATE VIEW study_runs AS SELECT study, step, run_id FROM study_history
     QUALIFY invocation = arg_max(invocation, linked_at) OVER (PARTITION BY study) ORDER BY linked_at, rowid;
 CREATE OR REPLACE MACRO run(wanted) AS (
     SELECT coalesce(
-        CASE WHEN wanted = 'last' THEN arg_max(r.run_id, r.asked_at) END,
+        CASE WHEN wanted = 'last' THEN arg_max(r.run_id, (r.asked_at NOT NULL, r.asked_at, r.started_at)) END,
         max(r.run_id) FILTER (wanted IN (r.run_id, r.label)),
         CASE WHEN wanted <> '' AND count(*) FILTER (starts_with(r.run_id, wanted)) = 1
             THEN max(r.run_id) FILTER (starts_with(r.run_id, wanted)) END,
         error('No single run has the label or id ''' || wanted || '''. `patchlens runs` lists them.'))
     FROM runs r);
 CREATE OR REPLACE MACRO last_run(wanted) AS (
-    SELECT coalesce(arg_max(r.run_id, r.asked_at), error('There is no finished run of ' || wanted || '.'))
+    SELECT coalesce(
+        arg_max(r.run_id, (r.asked_at NOT NULL, r.asked_at, r.started_at)),
+        error('There is no finished run of ' || wanted || '.'))
     FROM runs r WHERE r.method = wanted AND r.status = 'done');
 COMMENT ON TABLE "runs" IS 'One row per run, with its provenance.';
 COMMENT ON COLUMN "runs"."run_id" IS 'The run.';
@@ -250,7 +252,7 @@ COMMENT ON COLUMN "runs"."seed" IS 'The seed of the method''s random choices.';
 COMMENT ON COLUMN "runs"."versions" IS 'Versions of Python and of the packages used.';
 COMMENT ON COLUMN "runs"."audit_error" IS 'Largest difference in logits between replay and plain passes: the rounding noise.';
 COMMENT ON COLUMN "runs"."fingerprint" IS 'Digest of all that decides the numbers. Null if that cannot be known.';
-COMMENT ON COLUMN "runs"."asked_at" IS 'When the run was last started, resumed or returned from the store, in UTC.';
+COMMENT ON COLUMN "runs"."asked_at" IS 'When this store was last asked for the run, in UTC. Null if it was only merged in.';
 COMMENT ON TABLE "study_history" IS 'The runs behind each step of a study, for every time that it was run.';
 COMMENT ON COLUMN "study_history"."study" IS 'The study''s name.';
 COMMENT ON COLUMN "study_history"."step" IS 'The step''s name.';

@@ -75,8 +75,9 @@ class _Identity:
         if isinstance(value, Metric):
             code = code_of(value)
             described = code.describe(vars(value)), code.finish()
+            code.refresh_modules_in_texts()
             _check_reads(code, None, ())
-            return described
+            return described, code.mentioned_files(value.name)
         return self._other(value)
 
     def _other(self, value: object) -> object:
@@ -111,10 +112,12 @@ class _Identity:
             if name in type(plugin).model_fields and (code.files_found > files_before or _is_empty(value)):
                 safe_to_read.add(name)
         described.append(code.finish())  # An option may have brought more code.
+        code.refresh_modules_in_texts()
         # What a task reads shows in its examples. A model source answers for its reads, and a trainer for its folder.
         if isinstance(plugin, Method | StandingEdit):
             self._has_own_method |= getattr(plugin, "needs_model", True)
             _check_reads(code, type(plugin), safe_to_read)
+            described.append(code.mentioned_files(plugin.name))
         elif isinstance(plugin, Task) and type(plugin).reference is not Task.reference:
             described.append(_examples(plugin, of_reference=True))
         return described

@@ -27,7 +27,7 @@ from patchlens.host.job import Job
 from patchlens.host.loading import ModelRequest, choose_device
 from patchlens.host.progress import say
 from patchlens.host.registry import KINDS, PluginLike, Registry
-from patchlens.host.requests import check_inputs, option_rows, options_of
+from patchlens.host.requests import check_inputs, option_rows, options_of, plain_name
 from patchlens.host.stored import Run
 
 if TYPE_CHECKING:
@@ -182,7 +182,8 @@ class Lab:
         request, resolved = self._request(model, model_options or {}) if chosen.needs_model else (None, {})
         identity = None
         if request is None or resolved.get("revision"):
-            about = [chosen, made, examples, len(parts), request and (request.name, request.source), resolved, NUMERICS]
+            which = request and (plain_name(request.name), request.source)
+            about = [chosen, made, examples, len(parts), which, resolved, NUMERICS]
             identity = fingerprint(about, self.registry.all("metric").values())
 
         def compute(tried: Attempt) -> None:

@@ -15,7 +15,7 @@ _folders: set[str] = set()  # Those that were put on `sys.path` for loose files.
 
 
 def load_file(path: Path) -> ModuleType:
-    """Run the file afresh, after any module of its own that has been edited since it was imported."""
+    """Run the file afresh, after any module of its own whose text or data has been edited since it was imported."""
     path = path.expanduser().resolve()
     spec = spec_from_file_location(f"loose_{hashlib.sha256(bytes(path)).hexdigest()[:12]}", path)
     if spec is None or not path.is_file():
@@ -26,8 +26,10 @@ def load_file(path: Path) -> ModuleType:
         text, source = sources.read(str(path)), modules.Source(spec.name, str(path))
         # Compiled afresh, since cached bytecode can miss an edit made within the same second.
         code = compile(text, path, "exec", dont_inherit=True)
-        modules.refresh(source.imports(source.outline(with_figures=True).imports, ()))
+        helpers = list(source.imports(source.outline(with_figures=True).imports, ()))
+        modules.refresh(helpers)
         exec(code, vars(module))
+        modules.note_data(helpers)
     except Exception as error:
         raise PatchlensError(f"The plugin {path} failed to import: {type(error).__name__}: {error}") from error
     return module

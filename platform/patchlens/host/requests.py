@@ -30,6 +30,11 @@ def check_inputs(method: Method, model: object, model_options: Options, task: ob
             raise PatchlensError(f"The option {name} would have no effect, since {method.name} uses no {lacking}.")
 
 
+def plain_name(model: str) -> str:
+    """A model's name, which for a folder is the same with and without `./` or a final slash."""
+    return str(Path(model)) if os.path.isdir(model) else model
+
+
 def options_of(plugin: Plugin) -> dict[str, Any]:
     """The options from which a plugin's instance is made again. A run uses nothing else of it."""
     for name in plugin.__private_attributes__.keys() - {"_prepared"}:

@@ -15,8 +15,9 @@ from typing import Any
 from patchlens.contracts.options import Plugin
 from patchlens.host.identity import Unknowable, modules
 from patchlens.host.identity.modules import Source
-from patchlens.host.identity.reads import OutsideRead, outside_reads
+from patchlens.host.identity.reads import OTHER_READERS, OutsideRead, outside_reads
 from patchlens.host.identity.syntax import compiled, is_figure, lines_of, nested
+from patchlens.host.identity.texts import texts_by_line
 from patchlens.host.identity.values import Values
 
 # Code that uses one of these can reach any name.
@@ -33,7 +34,8 @@ class Code(Values):
         self.lazy_imports: set[str] = set()
         self.reads: list[tuple[CodeType, OutsideRead]] = []
         self.strings: set[str] = set()
-        self._names: set[str] = set()  # That any function so far has used.
+        self.constants: set[str] = set()  # The texts in the functions that were followed.
+        self.names: set[str] = set()  # That any function so far has used.
         self._namespaces: dict[int, tuple[str, Mapping[str, Any], type | None]] = {}
         self._with_figures: set[Source] = set()
 
@@ -60,14 +62,14 @@ class Code(Values):
     def _is_used(self, name: str, value: object, owner: type | None) -> bool:
         if name.startswith("__") and name.endswith("__"):
             return owner is not None and self._is_own_function(value)
-        if name in self._names:
+        if name in self.names:
             return True
-        if name in ("_abc_impl", "plot") or (is_figure(name) and not self._names & _REFLECTION):
+        if name in ("_abc_impl", "plot") or (is_figure(name) and not self.names & _REFLECTION):
             return False
         if owner is None:
-            return bool(self._names & _REFLECTION)
+            return bool(self.names & _REFLECTION)
         # The host uses any attribute of a plugin, and a library may call any method, such as `forward`.
-        return issubclass(owner, Plugin) or self._is_own_function(value) or bool(self._names & _REFLECTION)
+        return issubclass(owner, Plugin) or self._is_own_function(value) or bool(self.names & _REFLECTION)
 
     def _is_own_function(self, value: Any) -> bool:
         """Whether a class's attribute is a method that someone wrote, unlike those that `dataclass` makes."""
@@ -101,6 +103,8 @@ class Code(Values):
             if source and not modules.is_built_in(home):
                 self._follow(code, source)
         elif "<locals>" not in function.__qualname__ and modules.is_library(function.__module__ or "", self.packages):
+            if function.__name__ in OTHER_READERS:  # Under whatever name, as in `partial(os.getenv, "N")`.
+                self.reads.append((code, OutsideRead(code.co_firstlineno, function.__name__, None)))
             return _public_name(function.__module__ or ""), function.__qualname__
         # What is left of a library's functions are wrappers, whose cells hold the function that they wrap.
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
@@ -127,8 +131,9 @@ class Code(Values):
         text, lines = source.text(), lines_of(code)
         if code not in compiled(text):
             raise Unknowable(f"{code.co_qualname} is not as {source.file} has it. Load that module again")
-        self._names.update(name for part in nested(code) for name in part.co_names)
+        self.names.update(name for part in nested(code) for name in part.co_names)
         self.reads += [(code, read) for read in outside_reads(text) if read.line in lines]
+        self.constants.update(constant for line, constant in texts_by_line(text) if line in lines)
         if any(map(is_figure, code.co_qualname.split("."))):
             self._with_figures.add(source)
         for statement in source.outline(with_figures=True).imports:
@@ -144,6 +149,7 @@ class Code(Values):
         try:
             modules.refresh(found, spared=modules.closure(self.sources, self.packages, lazy=False))
             importlib.__import__(name, fromlist=[member] if member else [])
+            modules.note_data(found)
         except Exception as error:
             raise Unknowable(f"{name} could not be imported beforehand: {error!r}") from None
         parts = [*name.split("."), member or ""]

@@ -9,7 +9,7 @@ from pathlib import Path
 from patchlens.host.identity import Unknowable
 
 _DIGEST_IS_CACHED_FROM = 2**26  # Bytes.
-_MOST_ENTRIES = 10_000  # Of a folder that an option names.
+_MOST_ENTRIES = 10_000  # Of a folder that a plugin names.
 
 
 def cache_folder() -> Path:
@@ -35,6 +35,13 @@ def contents(name: str) -> object:
         raise Unknowable(f"{name} could not be read: {error}") from None
 
 
+def stamps(folder: Path) -> object:
+    """The name, size and time of each file in a folder."""
+    files = [file for file in _files_in(str(folder)) if "__pycache__" not in file.parts and file.is_file()]
+    stats = {file.relative_to(folder).as_posix(): file.stat() for file in files}
+    return sorted((name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items())
+
+
 def _files_in(folder: str) -> list[Path]:
     files: list[Path] = []
     entries = 0
@@ -42,7 +49,7 @@ def _files_in(folder: str) -> list[Path]:
         files += [Path(parent, name) for name in names]
         entries += len(folders) + len(names)
         if entries > _MOST_ENTRIES:
-            raise Unknowable(f"an option names the folder {folder}, which has more than {_MOST_ENTRIES:,} entries")
+            raise Unknowable(f"it names the folder {folder}, which has more than {_MOST_ENTRIES:,} entries")
     return files
 
 

@@ -9,14 +9,19 @@ from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from patchlens.contracts import sources
+from patchlens.host.identity import Unknowable, mentions
 from patchlens.host.identity.syntax import Import, Outline, compiled, outline
+from patchlens.host.identity.texts import used_at_import
 
 _PLATFORM = ("patchlens", "patchlens_store")  # `NUMERICS` stands for these.
 _BUILT_IN = ("patchlens_models", "patchlens_tasks", "patchlens_plugins")
+# The files that each module may have read at import, as they were then.
+_data: WeakKeyDictionary[ModuleType, dict[Path, object]] = WeakKeyDictionary()
 
 
 def top(name: str) -> str:
@@ -127,7 +132,7 @@ def closure(start: Iterable[Source], packages: Collection[str], *, lazy: bool = 
 
 
 def refresh(start: Iterable[Source], spared: Collection[Source] = ()) -> None:
-    """Run again each loaded module that was edited, or that imports one that was, after those that it imports."""
+    """Run again each loaded module whose text or data was edited, or that imports such a one, after its imports."""
     was_run: dict[str, bool] = {}
 
     def visit(source: Source) -> bool:
@@ -136,7 +141,9 @@ def refresh(start: Iterable[Source], spared: Collection[Source] = ()) -> None:
         was_run[source.name] = False
         if not os.path.isfile(source.file):
             return False
-        is_edited = source.is_loaded and (sources.has_changed(source.file) or _has_old_functions(source))
+        is_edited = source.is_loaded and (
+            sources.has_changed(source.file) or _has_old_functions(source) or _has_old_data(source)
+        )
         statements = outline(Path(source.file).read_bytes(), True).imports
         below = [visit(other) for other in source.imports(statements, ())]
         if source.is_loaded and (is_edited or any(below)):
@@ -146,6 +153,37 @@ def refresh(start: Iterable[Source], spared: Collection[Source] = ()) -> None:
 
     for source in start:
         visit(source)
+
+
+def note_data(start: Iterable[Source]) -> None:
+    """Just after some modules were imported: keep the state of the files that they and their imports may have read."""
+    for source in closure(start, (), lazy=False):
+        if source.name in sys.modules and not is_built_in(source.name):
+            _noted_data(source)
+
+
+def _noted_data(source: Source) -> dict[Path, object]:
+    module = sys.modules[source.name]
+    if module not in _data:
+        texts, lines = used_at_import(source.text())
+        used = [statement for statement in source.outline().imports if statement.line in lines]
+        others = [other for other in closure(source.imports(used, ()), ()) if not is_built_in(other.name)]
+        texts = texts.union(*(other.outline().strings for other in others))
+        climbs = any(word.encode() in other.text() for other in (source, *others) for word in mentions.CLIMBING)
+        paths = mentions.mentioned(texts, [other.file for other in (source, *others)], climbs) if texts else ()
+        _data[module] = {path: _state(path) for path in paths}
+    return _data[module]
+
+
+def _has_old_data(source: Source) -> bool:
+    return any(_state(path) != noted for path, noted in _noted_data(source).items())
+
+
+def _state(path: Path) -> object:
+    try:
+        return mentions.state(path)
+    except (Unknowable, OSError):  # The module then keeps its values, and those are what a run's identity covers.
+        return None
 
 
 def _has_old_functions(source: Source) -> bool:
@@ -160,6 +198,8 @@ def _reload(source: Source) -> None:
     try:
         importlib.reload(sys.modules[source.name])
         sources.read(source.file)
+        _data.pop(sys.modules[source.name], None)
+        _noted_data(source)
     except BaseException:
         sys.modules.pop(source.name, None)  # It is half old and half new, so the next import starts afresh.
         raise

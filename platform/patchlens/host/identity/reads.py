@@ -13,7 +13,7 @@ _PATH_READERS = {
     *("genfromtxt", "fromfile", "from_file", "memmap", "imread", "from_pretrained", "connect", "ZipFile", "File"),
     *("glob", "rglob", "iglob", "iterdir", "listdir", "scandir", "walk"),
 }
-_OTHER_READERS = {
+OTHER_READERS = {
     *("environ", "getenv", "expandvars", "argv", "stdin", "subprocess", "popen", "check_output"),
     *("urlopen", "requests", "httpx", "socket", "hf_hub_download", "snapshot_download"),
     *("import_module", "__import__", "spec_from_file_location", "run_path", "run_module"),
@@ -71,9 +71,9 @@ class _Function:
             if not isinstance(node, ast.Name | ast.Attribute):
                 continue
             name, call = self._name(node), calls.get(node)
-            if name in _OTHER_READERS or (name in _BUILT_IN_READERS and isinstance(node, ast.Name)):
+            if name in OTHER_READERS or (name in _BUILT_IN_READERS and isinstance(node, ast.Name)):
                 found.append(OutsideRead(node.lineno, name, None))
-            elif name.removeprefix("patchlens.") in _PATH_READERS and not (name == "open" and _only_writes(call)):
+            elif name.removeprefix("patchlens.") in _PATH_READERS and not (name == "open" and only_writes(call)):
                 found.append(OutsideRead(node.lineno, name, self._option(call, frozenset())))
         return found
 
@@ -102,7 +102,7 @@ class _Function:
         return None
 
 
-def _only_writes(call: ast.Call | None) -> bool:
+def only_writes(call: ast.Call | None) -> bool:
     if call is None:
         return False
     is_method = isinstance(call.func, ast.Attribute) and len(call.args) == 1  # As in `path.open("w")`.

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 
+IMPORTERS = ("import_module", "__import__")
+
 
 @dataclass(frozen=True)
 class Import:
@@ -48,6 +50,8 @@ def outline(text: bytes, with_figures: bool) -> Outline:
         elif isinstance(node, ast.ImportFrom):
             module = "." * node.level + (node.module or "")
             found.imports += [Import(node.lineno, module, alias.name, in_function) for alias in node.names]
+        elif isinstance(node, ast.Call) and (imported := _imported_by(node)):
+            found.imports.append(Import(node.lineno, imported, None, in_function))
         in_function = in_function or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
         # Each version of Python adds fields, which are empty in code that does not use them.
         fields = [
@@ -59,6 +63,14 @@ def outline(text: bytes, with_figures: bool) -> Outline:
 
     found.digest = hashlib.sha256(spell(ast.parse(text), False).encode()).hexdigest()
     return found
+
+
+def _imported_by(call: ast.Call) -> str | None:
+    """The module that a call such as `import_module("name")` imports."""
+    callee = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+    if callee in IMPORTERS and len(call.args) == 1 and isinstance(call.args[0], ast.Constant):
+        return str(call.args[0].value)
+    return None
 
 
 def _draws(node: object) -> bool:

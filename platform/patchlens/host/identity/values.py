@@ -92,6 +92,8 @@ def _state(value: Any) -> object:
         return vars(value), value.__pydantic_extra__, value.__pydantic_private__
     if is_dataclass(value) and hasattr(value, "__dict__"):
         return vars(value)
+    if any(cls.__module__.startswith("polars.lazyframe") for cls in type(value).__mro__):
+        raise Unknowable(f"it uses a {type(value).__name__}, which reads its data later. Collect it at import")
     if isinstance(value, logging.Logger):
         return None
     if isinstance(value, MethodType):
