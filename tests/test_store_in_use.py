@@ -163,7 +163,8 @@ def test_naming_one_run_does_not_let_a_query_read_others(lab, other):
             ablated(lab, f"{start} run_id = {latest} {top}")
     assert ablated(lab, f"{start} run_id = run('last') {top}", other) == sorted(top_heads(theirs))
     assert ablated(lab, f"{start} run_id = run('a') {top}", other) == sorted(top_heads(ours))
-    assert len(ablated(lab, f"{start} run_id = run('a') ORDER BY random() LIMIT 3")) == 3
+    draws = [lab.option_rows(f"{start} run_id = run('a') ORDER BY random()") for _ in range(2)]
+    assert len(draws[0]) == len(draws[1]) == 12 and draws[0] != draws[1]
 
 
 class Deciding(Study):

@@ -5,6 +5,7 @@ alone, among its method's, differs from the answer with none of them. And the an
 are hidden but its sources and those that it names.
 """
 
+import random
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -34,12 +35,13 @@ def rows_of_single_runs(db: Connection, query: str) -> tuple[list[dict[str, Any]
         """SELECT run_id, label, method, model, task, status, coalesce(fingerprint, run_id) AS identity FROM runs
         ORDER BY status = 'done' DESC, started_at DESC""",
     )
-    answer = records(db, query)
+    answer = records(db, query)  # Any error in the query shows here, as it would outside an option.
     tables = _tables_read(db, query)
     methods = {method for method in tables.values() if method}
     named, latest = _named(db, query, runs), _latest(db, query, runs)
-    sources, repeats = [], []
-    with _hiding(db, tables):
+    sources, repeats, others = [], [], []
+    _make_hideable(db, tables)
+    with _repeatable(db):
         for method in sorted(methods - {run["method"] for run in named + latest}):
             found = _sources(db, query, [run for run in runs if run["method"] == method])
             if len({run["identity"] for run in found}) > 1:
@@ -49,9 +51,9 @@ def rows_of_single_runs(db: Connection, query: str) -> tuple[list[dict[str, Any]
         if meant := named + latest + sources:
             others = [run for run in runs if run not in meant and (run["method"] in methods or "examples" in tables)]
             _check_unread(db, query, meant, others, repeats)
-        if repeats:
-            _hide(db, repeats)
-            answer = records(db, query)
+    if others:
+        _hide(db, [run["run_id"] for run in others])
+        answer = records(db, query)
     return answer, sources + [run for run in latest if run not in named]
 
 
@@ -87,8 +89,7 @@ def _values(db: Connection, query: str, call: str) -> set[str]:
     return {db.execute(f"SELECT {found[0]}").fetchall()[0][0] for found in re.finditer(call, query, re.IGNORECASE)}
 
 
-@contextmanager
-def _hiding(db: Connection, tables: Collection[str]) -> Iterator[None]:
+def _make_hideable(db: Connection, tables: Collection[str]) -> None:
     """Put a temporary view in front of each of these tables. The store's own views then read through it."""
     (catalog,) = db.execute("SELECT current_database()").fetchall()[0]
     _hide(db, [])
@@ -97,11 +98,17 @@ def _hiding(db: Connection, tables: Collection[str]) -> Iterator[None]:
             f"CREATE TEMP VIEW {quote(name)} AS FROM {quote(catalog)}.main.{quote(name)} "
             "WHERE NOT list_contains(getvariable('hidden_runs'), run_id)"
         )
-    db.execute("SET threads = 1")  # Sums then round alike each time, so that answers can be compared exactly.
-    try:
-        yield
-    finally:
-        db.execute("RESET threads")
+
+
+@contextmanager
+def _repeatable(db: Connection) -> Iterator[None]:
+    """Within the block, answers can be compared exactly."""
+    db.execute("SET threads = 1")  # Sums then round alike each time.
+    # A seed would not do, since numbers may be drawn for rows that the query then leaves out.
+    db.execute("CREATE TEMP MACRO random() AS 0::DOUBLE")
+    yield
+    db.execute("RESET threads; DROP MACRO temp.main.random")
+    db.execute("SELECT setseed(?)", [random.random()])
 
 
 def _hide(db: Connection, run_ids: Collection[str]) -> None:
@@ -111,7 +118,7 @@ def _hide(db: Connection, run_ids: Collection[str]) -> None:
 def _answer_without(db: Connection, query: str, hidden: Collection[str]) -> list[str] | None:
     """The rows while some runs are hidden. Their order counts if the query asks for one."""
     _hide(db, hidden)
-    db.execute("SELECT setseed(0)").fetchall()  # A query that draws at random then draws the same each time.
+    db.execute("SELECT setseed(0)")  # A sample is then the same each time.
     try:
         rows = list(map(repr, db.execute(query).fetchall()))
     except (duckdb.BinderException, duckdb.ConversionException, duckdb.InvalidInputException):
