@@ -4,13 +4,14 @@ A sender is the embedding, a head or an MLP. A receiver is one head's q, k or v,
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from patchlens import Activations, Edit, Model, Prompt, Read, Trace, grouped
 
+T = TypeVar("T")
 STREAM_SITES = {"resid_pre", "resid_mid", "resid_post", "attn_out"}
 
 
@@ -101,22 +102,44 @@ def exact_effects(
 ) -> Tensor:
     """[example, edge]: the change in the metric when the receiver alone sees its sender's output on the source."""
     effects, at = torch.zeros(len(target), len(edges)), model.differing(target, source)
-    for group in grouped((sender.site, sender.layer) for sender, _ in edges):  # These share one read.
-        site, layer, _ = edges[group[0]][0]
-        read = Read("resid_pre", at, [0]) if layer is None else Read(site, at, [layer])
-        for examples, ((old,),) in model.stream_variants(target, (), [read]):
+    floats = max(map(len, at)) * model.site("resid_pre").shape[0]  # Of one sender's output in one example.
+    places = grouped((sender.site, sender.layer) for sender, _ in edges)  # The heads of a layer are read together.
+    for some in _in_parts(places, model.budget.floats // (floats * model.n_heads)):
+        numbers = [number for place in some for number in place]
+        for examples, changes in _changes_of(model, target, source, at, [edges[number][0] for number in numbers]):
             ours, where = [target[e] for e in examples], [at[e] for e in examples]
-            change = model.read([source[e] for e in examples], read.site, where, read.layers).values.sub_(old.values)
-            by_head = change if site == "result" else change[..., None, :]
-            step = max(1, model.budget.floats // by_head[..., 0, :].numel())  # Each edit holds a vector per token.
-            for part in torch.tensor(group).split(step):
-                edits = [
-                    _exact_edit(model, ours, where, by_head[..., sender.head or 0, :], receiver)
-                    for sender, receiver in (edges[i] for i in part.tolist())
-                ]
+            for part in _in_parts(numbers, model.budget.floats // (floats * len(examples))):
+                chosen = [edges[number] for number in part]
+                edits = [_exact_edit(model, ours, where, changes[sender], receiver) for sender, receiver in chosen]
                 sweep = model.sweep(ours, edits, metric)
-                effects[torch.tensor(examples)[:, None], part] = (sweep.values - sweep.baseline[:, None]).cpu()
+                effects[torch.tensor(examples)[:, None], torch.tensor(part)] = (
+                    sweep.values - sweep.baseline[:, None]
+                ).cpu()
     return effects
+
+
+def _changes_of(
+    model: Model, target: Sequence[Prompt], source: Sequence[Prompt], at: Sequence[range], chosen: Sequence[End]
+) -> Iterator[tuple[list[int], dict[End, Tensor]]]:
+    """Some examples, and how each chosen sender's output differs in the source: [example, 1, position, d_model]."""
+    places = list(dict.fromkeys((sender.site, sender.layer) for sender in chosen))
+
+    def reads(where: Sequence[range]) -> list[Read]:
+        return [Read("resid_pre" if site == "embed" else site, where, [layer or 0]) for site, layer in places]
+
+    for examples, (ours,) in model.stream_variants(target, (), reads(at)):
+        theirs = model.read_many([source[e] for e in examples], reads([at[e] for e in examples]))
+        by_place = {place: new.values.sub_(old.values) for place, new, old in zip(places, theirs, ours, strict=True)}
+        changes = {}
+        for sender in chosen:
+            change = by_place[sender.site, sender.layer]
+            changes[sender] = change if sender.head is None else change[..., sender.head, :]
+        yield examples, changes
+
+
+def _in_parts(items: Sequence[T], most: int) -> list[Sequence[T]]:
+    size = max(1, most)
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _exact_edit(model: Model, prompts: Sequence[Prompt], at: Sequence[range], change: Tensor, receiver: End) -> Edit:
