@@ -167,6 +167,19 @@ def test_naming_one_run_does_not_let_a_query_read_others(lab, other):
     assert len(draws[0]) == len(draws[1]) == 12 and draws[0] != draws[1]
 
 
+def test_ties_in_a_named_run_are_no_sign_of_mixing_in_a_large_store(lab):
+    run = lab.run("patching", task=ROWS)
+    with duckdb.connect("store.duckdb") as db:
+        db.execute("UPDATE patching SET value = 0")
+        db.execute(
+            "INSERT INTO patching SELECT patching.* REPLACE (layer + 3 * i AS layer) FROM patching, range(1, 60) t(i)"
+        )
+        for table in ("runs", "patching", "patching_baselines", "examples"):
+            db.execute(f"INSERT INTO {table} SELECT r.* REPLACE ('copy' || i AS run_id) FROM {table} r, range(30) t(i)")
+    query = f"SELECT layer, head FROM patching_summary WHERE run_id = run('{run.run_id}') ORDER BY effect"
+    assert [len(lab.option_rows(query + end)) for end in ("", " LIMIT 500;")] == [720, 500]
+
+
 class Deciding(Study):
     name = "cot"
     n: int = option(12, "Examples.")

@@ -1,6 +1,6 @@
 """Which runs the rows of a query come from.
 
-The query is not parsed. It is asked again with runs hidden from it: a run is a source if the answer with that run
+The query is asked again with runs hidden from it: a run is a source if the answer with that run
 alone, among its method's, differs from the answer with none of them. And the answer must stay the same when all runs
 are hidden but its sources and those that it names.
 """
@@ -40,17 +40,18 @@ def rows_of_single_runs(db: Connection, query: str) -> tuple[list[dict[str, Any]
     methods = {method for method in tables.values() if method}
     named, latest = _named(db, query, runs), _latest(db, query, runs)
     sources, repeats, others = [], [], []
+    untied = _with_ties_broken(db, query)
     _make_hideable(db, tables)
     with _repeatable(db):
         for method in sorted(methods - {run["method"] for run in named + latest}):
-            found = _sources(db, query, [run for run in runs if run["method"] == method])
+            found = _sources(db, untied, [run for run in runs if run["method"] == method])
             if len({run["identity"] for run in found}) > 1:
                 raise _ambiguous(method, found)
             sources += found[:1]
             repeats += [run["run_id"] for run in found[1:]]
         if meant := named + latest + sources:
             others = [run for run in runs if run not in meant and (run["method"] in methods or "examples" in tables)]
-            _check_unread(db, query, meant, others, repeats)
+            _check_unread(db, untied, meant, others, repeats)
     if others:
         _hide(db, [run["run_id"] for run in others])
         answer = records(db, query)
@@ -87,6 +88,20 @@ def _latest(db: Connection, query: str, runs: list[Run]) -> list[Run]:
 def _values(db: Connection, query: str, call: str) -> set[str]:
     """What each call of this form in the query gives."""
     return {db.execute(f"SELECT {found[0]}").fetchall()[0][0] for found in re.finditer(call, query, re.IGNORECASE)}
+
+
+def _with_ties_broken(db: Connection, query: str) -> str:
+    """The query, with all its columns added to a final ORDER BY. How ties fall depends on the size of the tables."""
+    ordered = re.fullmatch(r"(.*\border\s+by\b.*?)(\b(?:limit|offset)\b[^()]*)?", query.strip("; \n"), re.I | re.S)
+    if not ordered:
+        return query
+    columns = ", ".join(str(number + 1) for number in range(len(db.sql(query).columns)))
+    untied = f"{ordered[1]}\n, {columns} {ordered[2] or ''}"
+    try:
+        db.sql(untied)
+    except (duckdb.ParserException, duckdb.BinderException):  # That ORDER BY was not the query's last clause.
+        return query
+    return untied
 
 
 def _make_hideable(db: Connection, tables: Collection[str]) -> None:
