@@ -55,5 +55,7 @@ def test_no_method_that_runs_the_model_is_left_out():
 
 
 def test_a_prompt_that_cannot_fit_is_refused(large):
-    with pytest.raises(PatchlensError, match="Out of memory, even with one example"):
+    with pytest.raises(
+        PatchlensError, match=r"one example at a time: the limit is the \d+\.\d GiB that are free on gpu:0"
+    ):
         patchlens.run("attribution", large, pairs(1, 4000, 1), params={"level": "edges"})

@@ -6,7 +6,7 @@ import torch
 from polars.testing import assert_frame_equal
 
 import patchlens
-from patchlens import PatchlensError
+from patchlens import Method, PatchlensError
 from patchlens.engine.budget import Budget
 from patchlens.testing import ROWS, tiny_model, tiny_tokenizer
 
@@ -74,3 +74,13 @@ def test_training_without_float64_follows_the_cpu(cards, layers):
     there, here = (patchlens.train("modular", name[:3], device=name, **options).frame() for name in ("gpu:1", "cpu"))
     assert_frame_equal(there.drop("run_id"), here.drop("run_id"), rel_tol=1e-3)
     assert there.sort("epoch")["train_loss"].is_sorted(descending=True)
+
+
+def test_a_method_that_takes_too_much_by_itself_gets_a_clear_error(cards, tiny):
+    class Greedy(Method):
+        def run(self, model, prompts):
+            torch.empty(cards.memory, device=model.device)
+
+    cards.memory = 2**25
+    with pytest.raises(PatchlensError, match="Out of memory while running greedy"):
+        patchlens.run(Greedy, tiny, ROWS, device="gpu:0")

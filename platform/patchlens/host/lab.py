@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, ca
 from patchlens.contracts.method import Method, Producer, Trainer
 from patchlens.contracts.options import Plugin, Resolved
 from patchlens.contracts.task import Example, Task
+from patchlens.engine.budget import explaining_memory
 from patchlens.engine.scheduling.executor import NUMERICS
 from patchlens.errors import PatchlensError
 from patchlens.host import chunks, driver
@@ -237,7 +238,8 @@ class Lab:
         started = time.perf_counter()
         with attempt(self.store, self.registry, producer, task, identity, force) as tried:
             if tried.state != "done":
-                compute(tried)
+                with explaining_memory(f"running {producer.name}", "Ask for less at once, or use a smaller model."):
+                    compute(tried)
         self._note(tried, step or producer.name)
         run = self.stored(tried.run_id, type(producer))
         run.reused = tried.state == "done"

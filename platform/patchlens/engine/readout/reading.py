@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from patchlens.engine.budget import explaining_memory
 from patchlens.engine.edits import Activations
 from patchlens.engine.plan.plan import Lookup, Plan
 from patchlens.engine.scheduling.executor import Executor
@@ -28,7 +29,8 @@ def gather(executor: Executor, plan: Plan) -> list[list[Activations]]:
             if (len(examples), len(variants)) == (len(plan.prompts), plan.n_variants):
                 whole = outputs
                 continue
-            whole = whole or executor.fitted(lambda: plan.outputs(executor.adapter))
+            with explaining_memory("holding the activations of all examples", "Use fewer examples or positions."):
+                whole = whole or plan.outputs(executor.adapter)
             for kept, output in zip(whole, outputs, strict=True):
                 place = kept[examples.start : examples.stop, :, :, kept.shape[3] - output.shape[3] :]
                 place[..., : output.shape[-1]][:, [0, *(v + 1 for v in variants)]] = output

@@ -149,11 +149,8 @@ class Executor:
                 self.pool = None  # It may hold rows that were never filled.
                 if not is_out_of_memory(error):
                     raise
-                if not self.budget.halve():
-                    raise PatchlensError(
-                        "Out of memory, even with one example at a time. Use shorter prompts, -M dtype=bfloat16, "
-                        "or -M device_map=auto on several GPUs."
-                    ) from error
+            if not self.budget.halve():
+                raise self.budget.refusal()
             torch.cuda.empty_cache()
 
     def with_values(self, plan: Plan, replay: bool) -> Plan:
