@@ -100,3 +100,31 @@ def test_a_training_step_is_captured_on_its_own_device(monkeypatch):
     )
     Descent._capture(training)
     assert events == [("device", "cuda:1"), ("capture", "a stream of cuda:1"), "step", "left", "left"]
+
+
+def test_a_lab_asks_ray_for_the_gpus_that_its_model_spreads_over(monkeypatch, tiny):
+    import ray
+
+    asked = []
+
+    class Placed(Exception):
+        pass
+
+    def remote(**needs):
+        asked.append(needs["num_gpus"])
+        return lambda _: SimpleNamespace(remote=lambda threads: "an actor")
+
+    def begin(job, examples):
+        raise Placed(len(job.cluster.actors))
+
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 8.0, "GPU": 4.0}}])
+    monkeypatch.setattr(ray, "remote", remote)
+    monkeypatch.setattr(ray, "kill", lambda actor: None)
+    monkeypatch.setattr("patchlens.host.remote.RemoteJob.begin", begin)
+    with patchlens.Lab(ray="already started") as lab:
+        for options, workers in (({}, "4"), ({"device_map": "auto"}, "1")):
+            with pytest.raises(Placed, match=workers):
+                lab.run("evaluate", tiny, ROWS, model_options=options)
+    assert asked == [1, 4]

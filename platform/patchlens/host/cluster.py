@@ -64,7 +64,6 @@ class Cluster:
         self._worker, self._count = Worker, count
         self._staffing: Staffing | None = None
         self.actors: list[Any] = []
-        self.staff(spreads=False)
 
     def staff(self, spreads: bool) -> None:
         """Have the workers that suit a model which `spreads` over several GPUs, or one which does not."""

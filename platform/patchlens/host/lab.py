@@ -279,6 +279,7 @@ class Lab:
                 yield job
                 return
             self._cluster = self._cluster or Cluster(self._ray, self._n_workers)
+            self._cluster.staff(spreads=bool(job.request and job.request.options.get("device_map")))
             from patchlens.host.remote import RemoteJob
 
             try:
