@@ -56,6 +56,8 @@ def _attention(
 
     def fused() -> Tensor:
         inputs = [x if x is None or not x.is_cpu else x.to(wide) for x in (q, k, v, mask)]  # A GPU's is wide inside.
+        if mask is not None and not q.is_cpu:  # CUDA fuses a mask only with one key head per query head.
+            inputs[1:3] = [x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v)]
         z = scaled_dot_product_attention(*inputs, is_causal=mask is None, scale=scale, enable_gqa=True)  # type: ignore[misc, arg-type]
         return z.transpose(1, 2)
 

@@ -84,3 +84,11 @@ def test_a_method_that_takes_too_much_by_itself_gets_a_clear_error(cards, tiny):
     cards.memory = 2**25
     with pytest.raises(PatchlensError, match="Out of memory while running greedy"):
         patchlens.run(Greedy, tiny, ROWS, device="gpu:0")
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_grouped_queries_in_a_window_stay_fused(cards, replay):
+    here, there = (patchlens.load(tiny_model("mistral").to(name), replay=replay) for name in ("cpu", "gpu:0"))
+    prompts = [list(range(12)), list(range(9))]
+    torch.testing.assert_close(there.logits(prompts).cpu(), here.logits(prompts), rtol=1e-4, atol=1e-4)
+    assert not cards.unfused_attention

@@ -15,7 +15,7 @@ from patchlens.engine.passes.tap import Tap
 from patchlens.engine.plan.plan import Ints
 from patchlens.engine.replay.pool import Pool
 
-_TILE_QUERIES = {"cpu": 192, "cuda": 2048}
+_TILE_QUERIES = {"cpu": 192, "accelerator": 2048}
 _CACHED_SCORES = 2**19  # Scores that fit in a processor's cache.
 
 
@@ -34,8 +34,8 @@ class _Tile:
 
 def _tile_queries(paths: Ints, queries: int, device: torch.device) -> int:
     """A tile scores each query against the keys of all its queries. That waste is weighed against a tile's own cost."""
-    if device.type == "cuda":
-        return _TILE_QUERIES["cuda"]
+    if device.type != "cpu":
+        return _TILE_QUERIES["accelerator"]
     keys_per_query = max(1.0, (len(np.unique(paths)) - paths.shape[1]) / queries)
     return min(_TILE_QUERIES["cpu"], ceil(sqrt((4000 + 20 * paths.shape[1]) / keys_per_query)))
 
