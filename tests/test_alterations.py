@@ -107,3 +107,11 @@ def test_the_strength_of_a_fine_tune_may_change_while_text_is_shared():
         for change in (peft.helpers.rescale_adapter_scale(tuned, 3.0), tuned.disable_adapter()):
             with change:
                 close(model.logits(PROMPTS), own_logits(tuned))
+
+
+@pytest.mark.parametrize("positions", [-1, slice(1, None)])
+def test_a_final_norm_that_depends_on_the_position_is_refused(positions):
+    raw = tiny_model()
+    raw.model.norm.register_forward_hook(lambda _, __, out: steered(out, positions))
+    with pytest.raises(PatchlensError, match="lens equals the output failed"):
+        patchlens.load(raw)

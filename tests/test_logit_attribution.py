@@ -53,3 +53,12 @@ def test_repeated_rows_do_not_shrink_the_error(tiny):
         for rows in (ROWS, ROWS * 3)
     )
     close(thrice["stderr"], once["stderr"])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("count", [3, 300])
+def test_few_parts_and_many_add_up_to_the_norm_of_their_sum(kind, count):
+    model = patchlens.load(tiny_model(kind))
+    parts = torch.randn(2, count, 32, generator=torch.Generator().manual_seed(0))
+    whole, norm = parts.sum(1, keepdim=True), model.adapter.final_norm
+    close(model.normalize(parts, whole).sum(1, keepdim=True), (norm(whole) - norm(torch.zeros(32))).detach())

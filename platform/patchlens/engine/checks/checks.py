@@ -144,7 +144,9 @@ class _Checks:
         return None
 
     def _lens(self) -> str | None:
-        return self.sample.differs(self.model.unembed(self.sample["resid_post"][-1]), self.sample.logits)
+        # Each vector goes by itself, since the lens must not depend on where in a prompt it stood.
+        vectors = self.sample["resid_post"][-1].flatten(0, 1)[:, None]
+        return self.sample.differs(self.model.unembed(vectors), self.sample.logits.flatten(0, 1)[:, None])
 
     def _causal(self) -> str | None:
         # While a pattern is tapped, adapters drop its later keys. So they show there, and not in the residual.

@@ -37,7 +37,12 @@ class Lens:
         like = like.to(x)
         offset, direction = torch.func.jvp(apply, (torch.zeros_like(like),), (like,))[:2]
         scale: Tensor = (apply(like) - offset).norm(dim=-1, keepdim=True) / direction.norm(dim=-1, keepdim=True)
-        mapped: Tensor = torch.func.jvp(apply, (torch.zeros_like(x),), (x.contiguous(),))[1]
+        width = x.shape[-1]
+        is_many = x.numel() > 4 * width**2  # Then it is quicker to find the map's matrix, and multiply by that.
+        given = torch.eye(width, device=x.device) if is_many else x.contiguous()
+        mapped: Tensor = torch.func.jvp(apply, (torch.zeros_like(given),), (given,))[1]
+        if is_many:
+            mapped = linear(x.to(device), mapped.T.contiguous())
         return mapped * scale
 
     def project(self, x: Tensor, tokens: Tensor | slice = slice(None)) -> Tensor:
