@@ -11,15 +11,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 from filelock import BaseFileLock, FileLock
 
 Connection = duckdb.DuckDBPyConnection
+T = TypeVar("T")
 
 # Queries reach neither the network nor any other file: `read_only` alone would still allow COPY TO.
 _CONFIG: dict[str, str | bool | int | float | list[str]] = {
@@ -88,6 +90,18 @@ def connect(path: Path, *, write: bool = False, sealed: bool = True) -> Iterator
         if str(error) == "Query interrupted":  # This is how DuckDB passes Ctrl-C on.
             raise KeyboardInterrupt from None
         raise
+
+
+def interruptibly(db: Connection, work: Callable[[], T]) -> T:
+    """Run a query on another thread. On the thread that waits for its workers, DuckDB sometimes never sees Ctrl-C."""
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(work)
+        try:
+            return result.result()
+        finally:
+            while not result.done():
+                db.interrupt()
+                wait([result], timeout=0.05)
 
 
 def records(db: Connection, query: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:

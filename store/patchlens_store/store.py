@@ -12,7 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from filelock import Timeout
 
 from patchlens_store import format, sources
-from patchlens_store.connection import Connection, StoreError, connect, create, is_writable, lock, records, tell
+from patchlens_store.connection import (
+    Connection,
+    StoreError,
+    connect,
+    create,
+    interruptibly,
+    is_writable,
+    lock,
+    records,
+    tell,
+)
 from patchlens_store.frames import to_frame
 from patchlens_store.schema import Declaration, declare, quote, words
 from patchlens_store.snapshot import snapshot
@@ -112,9 +122,12 @@ class Store:
             raise StoreError("The query is empty.")
         import polars as pl
 
-        with self.reading(query) as db:
+        def ask(db: Connection) -> pl.DataFrame:
             result: Any = db.sql(query, params=list(parameters) or None)
             return pl.DataFrame() if result is None else to_frame(result, printable=printable)
+
+        with self.reading(query) as db:
+            return interruptibly(db, lambda: ask(db))
 
     def records(self, query: str, parameters: Sequence[object] = (), *, sealed: bool = True) -> list[dict[str, Any]]:
         """The rows of a query. Only one that no user or plugin wrote may be run without being `sealed`."""
@@ -124,7 +137,7 @@ class Store:
     def rows_of_single_runs(self, query: str) -> tuple[list[dict[str, Any]], list[sources.Run]]:
         """The rows of a query that must not mix runs unless it names them, and the unnamed runs that it read."""
         with self.reading(query) as db:
-            return sources.rows_of_single_runs(db, query)
+            return interruptibly(db, lambda: sources.rows_of_single_runs(db, query))
 
     def schema(self) -> list[dict[str, Any]]:
         """Every column of every table and view, with the comments."""
