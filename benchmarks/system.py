@@ -11,7 +11,7 @@ import libraries
 import patchlens
 from common import GPT2, PYTHIA, SMOL, agree, cli, cli_run, duration, header, python, row, timed
 from patchlens import Example, example_ids
-from patchlens.host.registry import Entry
+from patchlens.host.discovery.registry import Entry
 from patchlens_plugins.interventions.patching import Baseline, Patch, Patching
 
 # Each method, with options that suit the task ioi.

@@ -10,8 +10,8 @@ import torch
 
 import patchlens
 from patchlens import PatchlensError
-from patchlens.host.cluster import staffing
-from patchlens.host.loading import choose_device
+from patchlens.host.running.loading import choose_device
+from patchlens.host.workers.cluster import staffing
 from patchlens.testing import ROWS, tiny_model, tiny_tokenizer
 from patchlens_models.descent import Descent, loss_in_float32
 from support import ROOT, close
@@ -122,7 +122,7 @@ def test_a_lab_asks_ray_for_the_gpus_that_its_model_spreads_over(monkeypatch, ti
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 8.0, "GPU": 4.0}}])
     monkeypatch.setattr(ray, "remote", remote)
     monkeypatch.setattr(ray, "kill", lambda actor: None)
-    monkeypatch.setattr("patchlens.host.remote.RemoteJob.begin", begin)
+    monkeypatch.setattr("patchlens.host.workers.remote.RemoteJob.begin", begin)
     with patchlens.Lab(ray="already started") as lab:
         for options, workers in (({}, "4"), ({"device_map": "auto"}, "1")):
             with pytest.raises(Placed, match=workers):

@@ -4,7 +4,7 @@ import pytest
 
 import patchlens
 from patchlens import Example, Method, PatchlensError, Row, Saved
-from patchlens.host import chunks
+from patchlens.host.running import chunks
 
 TASK = [Example(str(i), [i]) for i in range(40)]
 
@@ -60,7 +60,7 @@ def test_a_run_resumes_at_the_first_follow_up_that_it_lacks(started):
 
 
 def test_a_run_does_not_resume_with_other_follow_ups(started, monkeypatch):
-    monkeypatch.setattr("patchlens.host.job.Job.follow_ups", lambda *arguments: [(780, 4)])
+    monkeypatch.setattr("patchlens.host.running.job.Job.follow_ups", lambda *arguments: [(780, 4)])
     with pytest.raises(PatchlensError, match="named 3 follow-ups before it stopped, and now 1"):
         patchlens.run(Powers, task=TASK)
     assert patchlens.runs()["chunks"].item() == "3/5"

@@ -13,7 +13,7 @@ import pytest
 
 import patchlens
 from patchlens import Metric, Registry
-from patchlens.host.fingerprint import fingerprint
+from patchlens.host.identity.fingerprint import fingerprint
 from patchlens.testing import ROWS
 
 PLUGIN = """

@@ -109,7 +109,7 @@ def test_follow_ups_share_a_pass_if_its_layers_fit_and_give_the_same_rows_if_not
 KILLED = """
 import os, pickle, signal, sys
 import patchlens
-from patchlens.host.recorder import Recorder
+from patchlens.host.running.recorder import Recorder
 
 commit = Recorder.commit
 def fatal(recorder, outcome, chunks, **columns):

@@ -80,7 +80,7 @@ def test_scores_too_large_for_float16_do_not_overflow():
 
 
 def test_examples_that_overflow_are_named_in_any_chunk(monkeypatch):
-    monkeypatch.setattr("patchlens.host.job._JOINED_TOKENS", 0)
+    monkeypatch.setattr("patchlens.host.running.job._JOINED_TOKENS", 0)
     raw = copy.deepcopy(family_model("llama2"))
     raw.model.embed_tokens.weight.data[400] = torch.inf
     task = [Example(str(i), [5, 400 if i in (33, 35, 38) else 9, 10 + i], 3) for i in range(40)]

@@ -8,8 +8,8 @@ import pytest
 
 import patchlens
 from patchlens import Example, Method, Metric, PatchlensError, Row, Saved
-from patchlens.host import chunks
-from patchlens.host.recorder import Recorder
+from patchlens.host.running import chunks
+from patchlens.host.running.recorder import Recorder
 from patchlens.testing import ROWS, save_tiny_model
 from support import ROOT, family_model
 

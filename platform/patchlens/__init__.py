@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from patchlens.engine.text.prompts import Prompt, check_same_length
     from patchlens.errors import PatchlensError
     from patchlens.host.api import delete, export, label, load, merge, run, runs, show, sql, study, train
-    from patchlens.host.fingerprint import cache_folder, digest_files
+    from patchlens.host.discovery.registry import Registry
+    from patchlens.host.identity.fingerprint import cache_folder, digest_files
     from patchlens.host.lab import Lab
     from patchlens.host.progress import progress
-    from patchlens.host.registry import Registry
     from patchlens.host.stored import Run
 
 _MODULES = {
@@ -62,10 +62,10 @@ _MODULES = {
     "engine.passes.tap": "Tap",
     "errors": "PatchlensError",
     "host.api": "delete export label load merge run runs show sql study train",
-    "host.fingerprint": "cache_folder digest_files",
+    "host.identity.fingerprint": "cache_folder digest_files",
     "host.lab": "Lab",
     "host.progress": "progress",
-    "host.registry": "Registry",
+    "host.discovery.registry": "Registry",
     "host.stored": "Run",
 }
 # fmt: off

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import patchlens
 import patchlens_store
 from patchlens.errors import PatchlensError
-from patchlens.host import declarations
+from patchlens.host.discovery import declarations
 from patchlens.host.stored import Run
 from patchlens_store import Store
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from patchlens import Method, Model, Study
-    from patchlens.host.registry import PluginLike
+    from patchlens.host.discovery.registry import PluginLike
 
 Place = str | os.PathLike[str]
 Options = Mapping[str, Any] | None
@@ -79,7 +79,7 @@ def study(name: Place | type[Study], *, out: Place | None = None, params: Option
 
 def load(model: object, *, device: str | None = None, plugins: Iterable[PluginLike] = (), **options: Any) -> Model:
     """The model object that methods get. The keywords are the model's options, such as `dtype`."""
-    from patchlens.host.loading import ModelRequest
+    from patchlens.host.running.loading import ModelRequest
 
     return ModelRequest(patchlens.Registry(plugins), model, options, device).model
 

@@ -14,11 +14,11 @@ from patchlens.contracts.method import Method, Trainer
 from patchlens.contracts.options import explain
 from patchlens.contracts.study import Report
 from patchlens.errors import PatchlensError, unknown
-from patchlens.host import chunks
 from patchlens.host.lab import Lab
-from patchlens.host.loading import ModelRequest
 from patchlens.host.report import report_of_runs
-from patchlens.host.requests import check_inputs
+from patchlens.host.running import chunks
+from patchlens.host.running.loading import ModelRequest
+from patchlens.host.running.requests import check_inputs
 
 
 class _Block(BaseModel):

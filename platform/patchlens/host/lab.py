@@ -19,22 +19,22 @@ from patchlens.contracts.task import Example, Task
 from patchlens.engine.budget import explaining_memory
 from patchlens.engine.scheduling.executor import NUMERICS
 from patchlens.errors import PatchlensError
-from patchlens.host import chunks, driver
-from patchlens.host.attempt import Attempt, attempt
-from patchlens.host.cluster import Cluster
-from patchlens.host.declarations import declared_by
-from patchlens.host.fingerprint import fingerprint
-from patchlens.host.job import Job
-from patchlens.host.loading import ModelRequest, choose_device
+from patchlens.host.discovery.declarations import declared_by
+from patchlens.host.discovery.registry import KINDS, PluginLike, Registry
+from patchlens.host.identity.fingerprint import fingerprint
 from patchlens.host.progress import say
-from patchlens.host.registry import KINDS, PluginLike, Registry
-from patchlens.host.requests import check_inputs, option_rows, options_of, plain_name
+from patchlens.host.running import chunks, driver
+from patchlens.host.running.attempt import Attempt, attempt
+from patchlens.host.running.job import Job
+from patchlens.host.running.loading import ModelRequest, choose_device
+from patchlens.host.running.requests import check_inputs, option_rows, options_of, plain_name
 from patchlens.host.stored import Run
+from patchlens.host.workers.cluster import Cluster
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from patchlens.host.remote import RemoteJob
+    from patchlens.host.workers.remote import RemoteJob
     from patchlens_store import Store
 
 Options = Mapping[str, Any] | None
@@ -280,7 +280,7 @@ class Lab:
                 return
             self._cluster = self._cluster or Cluster(self._ray, self._n_workers)
             self._cluster.staff(spreads=bool(job.request and job.request.options.get("device_map")))
-            from patchlens.host.remote import RemoteJob
+            from patchlens.host.workers.remote import RemoteJob
 
             try:
                 yield RemoteJob(job, self._cluster, self.registry)

@@ -8,7 +8,7 @@ from patchlens.contracts.adapter import Family
 from patchlens.contracts.method import Producer
 from patchlens.contracts.metric import Metric
 from patchlens.contracts.options import summary
-from patchlens.host.registry import Registry
+from patchlens.host.discovery.registry import Registry
 from patchlens_store.format import TABLES
 
 

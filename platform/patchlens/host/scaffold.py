@@ -8,7 +8,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from patchlens.errors import PatchlensError
-from patchlens.host.registry import Registry
+from patchlens.host.discovery.registry import Registry
 
 
 def write_package(parent: Path, name: str, kind: str) -> None:

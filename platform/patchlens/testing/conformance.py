@@ -17,8 +17,8 @@ import patchlens
 from patchlens import Lab, Method, Model, Run, Task
 from patchlens.contracts.options import summary
 from patchlens.engine.checks import checks
-from patchlens.host.chunks import examples_of
-from patchlens.host.registry import PluginLike
+from patchlens.host.discovery.registry import PluginLike
+from patchlens.host.running.chunks import examples_of
 from patchlens.testing.tiny import ROWS, save_tiny_model
 
 

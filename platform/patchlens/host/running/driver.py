@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from patchlens.contracts.method import Method, Trainer
 from patchlens.contracts.task import Example, Task
 from patchlens.errors import PatchlensError
-from patchlens.host import chunks
 from patchlens.host.progress import progress
+from patchlens.host.running import chunks
 
 if TYPE_CHECKING:
-    from patchlens.host.attempt import Attempt
-    from patchlens.host.job import Job
-    from patchlens.host.recorder import Recorder
-    from patchlens.host.remote import RemoteJob
+    from patchlens.host.running.attempt import Attempt
+    from patchlens.host.running.job import Job
+    from patchlens.host.running.recorder import Recorder
     from patchlens.host.stored import Run
+    from patchlens.host.workers.remote import RemoteJob
 
 
 def run_method(

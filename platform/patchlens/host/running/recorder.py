@@ -18,8 +18,8 @@ import pyarrow as pa
 from patchlens.contracts.method import Producer
 from patchlens.contracts.rows import Row
 from patchlens.errors import PatchlensError
-from patchlens.host.arrow import table_of, to_arrow, view_of
-from patchlens.host.chunks import ExampleRow, Outcome
+from patchlens.host.running.arrow import table_of, to_arrow, view_of
+from patchlens.host.running.chunks import ExampleRow, Outcome
 from patchlens_store import Progress, Store, StoreError, now
 
 _SECONDS_BETWEEN_WRITES = 0.25

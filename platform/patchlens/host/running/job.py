@@ -11,9 +11,9 @@ from patchlens.engine.model import Model
 from patchlens.engine.passes.precision import is_half
 from patchlens.engine.text.prompts import Prompt, UnequalPair
 from patchlens.errors import PatchlensError
-from patchlens.host import chunks
-from patchlens.host.loading import ModelRequest
 from patchlens.host.progress import say
+from patchlens.host.running import chunks
+from patchlens.host.running.loading import ModelRequest
 
 # Calls a method of the stored run, `sql` or `tensor`, with one argument.
 Ask = Callable[[str, str], Any]

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 from patchlens.errors import PatchlensError
 
 if TYPE_CHECKING:
-    from patchlens.host.registry import Registry
+    from patchlens.host.discovery.registry import Registry
     from patchlens_store import Declaration
 
 
 def declared_by(registry: Registry) -> list[Declaration]:
-    from patchlens.host.arrow import declaration_of
+    from patchlens.host.running.arrow import declaration_of
 
     return [declaration_of(producer) for producer in registry.producers().values()]
 
@@ -28,7 +28,7 @@ def declared_by(registry: Registry) -> list[Declaration]:
 def installed() -> list[Declaration]:
     """Plugins import torch. A program that only queries is spared that: another process reads them for it."""
     if "torch" in sys.modules:
-        from patchlens.host.registry import Registry
+        from patchlens.host.discovery.registry import Registry
 
         return declared_by(Registry())
     with TemporaryDirectory() as folder:

@@ -46,7 +46,7 @@ class Cluster:
             import ray
         except ImportError:
             raise PatchlensError("--ray needs Ray. Install patchlens with its extra: pip install '.[ray]'") from None
-        from patchlens.host.remote import Worker
+        from patchlens.host.workers.remote import Worker
 
         self._ray, self._owns_ray = ray, not ray.is_initialized()
         if self._owns_ray and address == "local":

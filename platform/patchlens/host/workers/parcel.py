@@ -21,12 +21,12 @@ from patchlens.contracts.metric import Metric
 from patchlens.contracts.task import Task
 from patchlens.engine.scheduling.executor import NUMERICS
 from patchlens.errors import PatchlensError
-from patchlens.host.fingerprint import code_of, fingerprint
+from patchlens.host.discovery.registry import Registry
 from patchlens.host.identity import modules
+from patchlens.host.identity.fingerprint import code_of, fingerprint
 from patchlens.host.identity.modules import Source
-from patchlens.host.job import Job
-from patchlens.host.loading import ModelRequest
-from patchlens.host.registry import Registry
+from patchlens.host.running.job import Job
+from patchlens.host.running.loading import ModelRequest
 
 _CACHED = type(lru_cache(len))
 # A worker's installed plugins as it first found them, before any run filled their caches. By kind and name.

@@ -19,7 +19,7 @@ from patchlens.contracts.standing import StandingEdit
 from patchlens.contracts.study import Study
 from patchlens.contracts.task import Task
 from patchlens.errors import PatchlensError, unknown
-from patchlens.host.loose import load_file
+from patchlens.host.discovery.loose import load_file
 from patchlens.host.progress import say
 
 # Each kind of plugin: its hook, and its class.

@@ -14,15 +14,15 @@ import torch
 
 from patchlens.contracts.task import Example
 from patchlens.errors import PatchlensError
-from patchlens.host.chunks import Outcome
-from patchlens.host.job import Ask, Job
-from patchlens.host.loading import ModelRequest
-from patchlens.host.parcel import files_of, pack, unpack
+from patchlens.host.discovery.registry import Registry
 from patchlens.host.progress import say
-from patchlens.host.registry import Registry
+from patchlens.host.running.chunks import Outcome
+from patchlens.host.running.job import Ask, Job
+from patchlens.host.running.loading import ModelRequest
+from patchlens.host.workers.parcel import files_of, pack, unpack
 
 if TYPE_CHECKING:
-    from patchlens.host.cluster import Cluster
+    from patchlens.host.workers.cluster import Cluster
 
 _TRIES = 3
 

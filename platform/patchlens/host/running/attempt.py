@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from patchlens.contracts.method import Producer, Trainer
 from patchlens.contracts.task import Task
-from patchlens.host.registry import Registry
+from patchlens.host.discovery.registry import Registry
 
 if TYPE_CHECKING:
-    from patchlens.host.recorder import Recorder
+    from patchlens.host.running.recorder import Recorder
     from patchlens_store import Store
 
 
@@ -27,7 +27,7 @@ class Attempt:
     row: dict[str, Any]
 
     def record(self, row: dict[str, Any]) -> "Recorder":
-        from patchlens.host.recorder import Recorder  # A worker imports this module, and needs no DuckDB.
+        from patchlens.host.running.recorder import Recorder  # A worker imports this module, and needs no DuckDB.
 
         return Recorder(self.store, self.producer, self.run_id, self.row | row, resume=self.state == "unfinished")
 

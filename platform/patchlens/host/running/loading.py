@@ -15,9 +15,9 @@ from patchlens.contracts.adapter import Adapter, ModelSource
 from patchlens.engine.budget import explaining_memory
 from patchlens.engine.model import Model
 from patchlens.errors import PatchlensError
-from patchlens.host.fingerprint import UNKNOWABLE, fingerprint
+from patchlens.host.discovery.registry import Registry
+from patchlens.host.identity.fingerprint import UNKNOWABLE, fingerprint
 from patchlens.host.identity.modules import is_built_in
-from patchlens.host.registry import Registry
 
 
 def choose_device(device: str | None) -> str:

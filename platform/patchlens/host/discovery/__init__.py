@@ -1,0 +1,1 @@
+"""Finds plugins, installed or loose, and what they declare."""

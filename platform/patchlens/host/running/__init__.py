@@ -1,0 +1,1 @@
+"""One run: its request, its steps and chunks, and its record in the store."""
