@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
+from patchlens import linear
+
 HIDDEN_WIDTHS = {"linear": (), "mlp": (128, 64, 32)}
+_LARGE_PRODUCT = 2**22  # Multiply-adds.
 
 
 class Scaling(NamedTuple):
@@ -92,28 +95,47 @@ def descend(
         start = (torch.rand(inputs + 1, outputs, generator=generator).to(x.device) * 2 - 1) / inputs**0.5
         layers.append([part.repeat(labellings, len(x), 1, 1).requires_grad_() for part in (start[:-1], start[-1:])])
 
-    def predict(features: Tensor) -> Tensor:
-        (weight, bias), *rest = layers
-        out: Tensor = torch.stack([features @ one for one in weight.unbind()]) + bias
+    # The first layer is most of the work. So its weights are [probe, labelling * output, input], which makes one
+    # product of each probe's labellings, and their gradient is found by hand, with the same fast product.
+    (wide, first_bias), *rest = layers
+    first = wide.detach().permute(1, 0, 3, 2).flatten(1, 2).contiguous()
+
+    def finish(products: Tensor) -> Tensor:
+        out = products.unflatten(-1, (labellings, -1)).permute(2, 0, 1, 3) + first_bias
         for weight, bias in rest:
             out = out.relu() @ weight + bias
         return out
 
-    optimizer = torch.optim.Adam([part for layer in layers for part in layer], rate, fused=True)
+    optimizer = torch.optim.Adam([first, first_bias, *(part for layer in rest for part in layer)], rate, fused=True)
     with torch.enable_grad():
         for _ in range(epochs):
             for rows in torch.randperm(x.shape[1], generator=generator).to(x.device).split(batch):
-                out, wanted = predict(x[:, rows]), targets[:, None, rows].expand(-1, len(x), -1)
+                features, wanted = x.index_select(1, rows), targets[:, None, rows].expand(-1, len(x), -1)
+                products = _products(features, first).requires_grad_()
                 if classes:
-                    loss = cross_entropy(out.flatten(0, 2), wanted.flatten(), reduction="sum")
+                    loss = cross_entropy(finish(products).flatten(0, 2), wanted.flatten(), reduction="sum")
                 else:
-                    loss = mse_loss(out[..., 0], wanted, reduction="sum")
+                    loss = mse_loss(finish(products)[..., 0], wanted, reduction="sum")
                 optimizer.zero_grad()
                 (loss / len(rows)).backward()
+                assert products.grad is not None
+                first.grad = _products(products.grad.mT, features.mT)
                 optimizer.step()
     with torch.no_grad():
-        seen, unseen = (predict(side).argmax(-1) if classes else predict(side)[..., 0] for side in (x, test))
-    return Fitted(seen, unseen, [Layer(weight[0], bias[0]) for weight, bias in layers])
+        outputs = (finish(_products(side, first)) for side in (x, test))
+        seen, unseen = (out.argmax(-1) if classes else out[..., 0] for out in outputs)
+    fitted = [Layer(weight[0], bias[0]) for weight, bias in rest]
+    return Fitted(seen, unseen, [Layer(first.unflatten(1, (labellings, -1))[:, 0].mT, first_bias[0]), *fitted])
+
+
+def _products(x: Tensor, weights: Tensor) -> Tensor:
+    """`x @ weights.mT`. On a CPU, large matrices are faster one by one, and small ones in a batch."""
+    if not x.is_cpu or x[0].numel() * weights.shape[1] < _LARGE_PRODUCT:
+        return x @ weights.mT
+    out = x.new_empty(*x.shape[:2], weights.shape[1])
+    for probe, (rows, weight) in enumerate(zip(x, weights, strict=True)):
+        out[probe] = linear(rows, weight)
+    return out
 
 
 def score(predicted: Tensor, true: Tensor, classes: int, counted: Tensor | None = None) -> Tensor:
