@@ -31,6 +31,8 @@ _UNREAD = {
     ".wal",
     ".lock",
 }
+# Files that a commit lacks. The Hub's cache notes them too, but not behind every mirror.
+_absent: set[tuple[str, str, str]] = set()
 
 
 @dataclass(frozen=True)
@@ -131,9 +133,12 @@ def _fetch(name: str, file: str, commit: str) -> Path | None:
     known = try_to_load_from_cache(name, file, revision=commit)  # The cache also knows which files do not exist.
     if known is not None:
         return Path(known) if isinstance(known, str) else None
+    if (name, file, commit) in _absent:
+        return None
     try:
         return Path(hf_hub_download(name, file, revision=commit))
     except errors.EntryNotFoundError:
+        _absent.add((name, file, commit))
         return None
 
 
