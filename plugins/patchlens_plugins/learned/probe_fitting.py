@@ -122,8 +122,8 @@ def descend(
                 first.grad = _products(products.grad.mT, features.mT)
                 optimizer.step()
     with torch.no_grad():
-        outputs = (finish(_products(side, first)) for side in (x, test))
-        seen, unseen = (out.argmax(-1) if classes else out[..., 0] for out in outputs)
+        predictions = (finish(_products(side, first)) for side in (x, test))
+        seen, unseen = (out.argmax(-1) if classes else out[..., 0] for out in predictions)
     fitted = [Layer(weight[0], bias[0]) for weight, bias in rest]
     return Fitted(seen, unseen, [Layer(first.unflatten(1, (labellings, -1))[:, 0].mT, first_bias[0]), *fitted])
 
