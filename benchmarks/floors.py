@@ -15,7 +15,8 @@ from common import timed
 def peak_rate():
     """FLOP/s of the fastest float32 product that this machine's CPU offers."""
     x, weight = torch.randn(2048, 1024), torch.randn(1024, 1024)
-    return 2 * 2048 * 1024**2 / min(timed(f, x, weight)[0] for f in (patchlens.linear, torch.mm) for _ in range(20))
+    # Over some seconds, since a shared machine can be at half its speed for a moment.
+    return 2 * 2048 * 1024**2 / min(timed(f, x, weight)[0] for _ in range(200) for f in (patchlens.linear, torch.mm))
 
 
 def differing(prompt):
