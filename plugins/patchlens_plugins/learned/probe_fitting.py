@@ -101,7 +101,7 @@ def descend(
     first = wide.detach().permute(1, 0, 3, 2).flatten(1, 2).contiguous()
 
     def finish(products: Tensor) -> Tensor:
-        out = products.unflatten(-1, (labellings, -1)).permute(2, 0, 1, 3) + first_bias
+        out: Tensor = products.unflatten(-1, (labellings, -1)).permute(2, 0, 1, 3) + first_bias
         for weight, bias in rest:
             out = out.relu() @ weight + bias
         return out
