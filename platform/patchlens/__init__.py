@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from patchlens.engine.model import Model, check_cells
     from patchlens.engine.passes.kernels import linear
     from patchlens.engine.passes.plain import grouped
-    from patchlens.engine.passes.precision import attention_dtype
+    from patchlens.engine.passes.precision import attention_dtype, has_float64
     from patchlens.engine.passes.tap import Tap
     from patchlens.engine.readout.decoding import Decoded
     from patchlens.engine.readout.gradients import Gradients, Trace
@@ -57,7 +57,7 @@ _MODULES = {
     "engine.passes.kernels": "linear",
     "engine.model": "Model check_cells",
     "engine.passes.plain": "grouped",
-    "engine.passes.precision": "attention_dtype",
+    "engine.passes.precision": "attention_dtype has_float64",
     "engine.text.prompts": "Prompt check_same_length",
     "engine.passes.tap": "Tap",
     "errors": "PatchlensError",
@@ -75,8 +75,8 @@ __all__ = [
     "ModelSource", "OtherTask", "Output", "PatchlensError", "Pointwise", "Prompt", "Read", "Records", "Registry",
     "Report", "Resolved", "Results", "Row", "Run", "Saved", "SavedTensor", "Section", "Site", "Span", "StandingEdit",
     "Study", "Sweep", "Tap", "Task", "Trace", "Trainer", "Verdict", "View", "attention_dtype", "cache_folder",
-    "check_cells", "check_same_length", "delete", "digest_files", "example_ids", "export", "grouped", "hookimpl",
-    "label", "linear", "load", "merge", "option", "progress", "required", "run", "runs", "show", "sql",
+    "check_cells", "check_same_length", "delete", "digest_files", "example_ids", "export", "grouped", "has_float64",
+    "hookimpl", "label", "linear", "load", "merge", "option", "progress", "required", "run", "runs", "show", "sql",
     "standard_sites", "study", "train", "verify",
 ]
 # fmt: on

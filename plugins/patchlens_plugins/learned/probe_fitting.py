@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
-from patchlens import linear
+from patchlens import has_float64, linear
 
 HIDDEN_WIDTHS = {"linear": (), "mlp": (128, 64, 32)}
 _LARGE_PRODUCT = 2**22  # Multiply-adds.
@@ -53,7 +53,7 @@ def count_weights(features: int, hidden: tuple[int, ...], classes: int) -> int:
 
 def least_squares(x: Tensor, targets: Tensor, test: Tensor, ridge: float) -> Fitted:
     """Ridge regression for [labelling, example] targets of mean 0."""
-    device = x.device if _has_float64(x.device) else "cpu"
+    device = x.device if has_float64(x.device) else "cpu"
     x64, y, test64 = (part.to(device).double() for part in (x, targets.T, test))
     dual = x.shape[1] < x.shape[2]
     gram = x64 @ x64.mT if dual else x64.mT @ x64
@@ -63,14 +63,6 @@ def least_squares(x: Tensor, targets: Tensor, test: Tensor, ridge: float) -> Fit
     )
     seen, unseen = ((side @ weights).permute(2, 0, 1).float().to(x.device) for side in (x64, test64))
     return Fitted(seen, unseen, [Layer(weights[..., :1], torch.zeros(len(x), 1, 1))])
-
-
-def _has_float64(device: torch.device) -> bool:
-    try:
-        torch.zeros(1, device=device).double()
-    except TypeError:  # As on Apple's MPS.
-        return False
-    return True
 
 
 def descend(
